@@ -1,0 +1,25 @@
+"""Attention kernels: one public function per operation, each with a plain JAX reference."""
+
+from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
+from omnijax.pallas_kernels.frame import frame_attention, frame_cache
+from omnijax.pallas_kernels.packing import PAGE_ROWS, Packing, Segments, pack
+from omnijax.pallas_kernels.paged import paged_attention, paged_cache
+from omnijax.pallas_kernels.ring import ring_attention, ring_cache
+from omnijax.pallas_kernels.rope import rope_angles, rotate
+
+__all__ = [
+    "PAGE_ROWS",
+    "Implementation",
+    "Packing",
+    "Segments",
+    "frame_attention",
+    "frame_cache",
+    "pack",
+    "paged_attention",
+    "paged_cache",
+    "ring_attention",
+    "ring_cache",
+    "rope_angles",
+    "rotate",
+    "use_implementation",
+]

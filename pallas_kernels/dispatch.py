@@ -1,0 +1,70 @@
+"""Chooses between a Mosaic GPU kernel and its reference, from the device and the shapes."""
+
+import contextlib
+import contextvars
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from typing import Literal
+
+import jax
+
+Implementation = Literal["reference", "mosaic"]
+
+logger = logging.getLogger(__name__)
+_forced: contextvars.ContextVar[Implementation | None] = contextvars.ContextVar("kernels", default=None)
+
+JAX_HAS_KERNELS = (0, 11, 2) <= jax.__version_info__[:3] < (0, 13, 0)
+
+
+@contextlib.contextmanager
+def use_implementation(implementation: Implementation) -> Iterator[None]:
+    """Overrides the device's choice for code traced inside. Shapes without a kernel keep the reference."""
+    token = _forced.set(implementation)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def why_no_kernels() -> str | None:
+    """The reason that this process runs the plain JAX paths, or None if it can run the kernels."""
+    device = jax.local_devices()[0]
+    if os.environ.get("OMNIJAX_KERNELS") == "reference":
+        return "OMNIJAX_KERNELS=reference is set"
+    if not JAX_HAS_KERNELS:
+        return f"the kernels need jax>=0.11.2,<0.13 (Python 3.12 or newer) and this is {jax.__version__}"
+    if device.platform != "gpu":
+        return f"the device is a {device.platform.upper()}"
+    # wgmma exists on Hopper alone: later cards dropped it.
+    if not str(device.compute_capability).startswith("9."):
+        return f"the kernels need a Hopper GPU (H100, H200) and this is a {device.device_kind}"
+    return None
+
+
+def choose(operation: str, requested: Implementation | None, obstacle: str | None) -> Implementation:
+    """Resolves an `implementation` argument. `obstacle` says why the operands do not suit the kernel."""
+    if requested == "mosaic" and obstacle:
+        raise ValueError(f"{operation} has no Mosaic kernel here: {obstacle}")
+    if requested is not None:
+        return requested
+    wanted = _forced.get() or ("reference" if why_no_kernels() else "mosaic")
+    if wanted == "mosaic" and obstacle:
+        _log_once(f"{operation} runs in plain JAX: {obstacle}")
+        return "reference"
+    return wanted
+
+
+def wgmma_obstacle(query: jax.Array) -> str | None:
+    """Why the tensor-core attention kernels cannot take `query` [..., head_dim]."""
+    if query.dtype.itemsize != 2:
+        return f"the kernel takes 16-bit floats, not {query.dtype}"
+    if query.shape[-1] not in (64, 128):
+        return f"the kernel takes heads of 64 or 128, not {query.shape[-1]}"
+    return None
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    logger.info(message)

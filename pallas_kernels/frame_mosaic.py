@@ -1,0 +1,75 @@
+"""The kernel of `frame_attention`: plain loads and stores, since one query has no use for tensor cores."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from omnijax.pallas_kernels.flash_mosaic import Ref, by_row
+from omnijax.pallas_kernels.packing import TILE_ROWS
+from omnijax.pallas_kernels.rope import rope_angles
+
+
+def frame_kernel(
+    qkv: jax.Array, cache: jax.Array, layer: jax.Array, position: jax.Array, rope_base: float
+) -> tuple[jax.Array, jax.Array]:
+    """Takes qkv [3, rows, head_dim], a row for each head of each stream; returns [rows, head_dim] and the cache."""
+    _, num_rows, head_dim = qkv.shape
+    half = head_dim // 2
+    low, high = pl.ds(0, half), pl.ds(half, half)
+    layout = plgpu.Layout.WGMMA
+
+    def load(ref: Ref) -> jax.Array:
+        return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+    def body(qkv: Ref, angles: Ref, where: Ref, cache: Ref, out: Ref) -> None:
+        rows = pl.ds(lax.axis_index("tile") * TILE_ROWS, TILE_ROWS)
+        layer, position = where[0], where[1]
+        cos, sin = (
+            lax.broadcast_in_dim(
+                plgpu.load(angles.at[position, part], layout=layout.reduce(0), optimized=False),
+                (TILE_ROWS, half),
+                [1],
+            )
+            for part in (0, 1)
+        )
+
+        def rotated(part: int) -> tuple[jax.Array, jax.Array]:
+            first, second = load(qkv.at[part, rows, low]), load(qkv.at[part, rows, high])
+            return first * cos - second * sin, first * sin + second * cos
+
+        query_low, query_high = rotated(0)
+
+        def score(key_low: jax.Array, key_high: jax.Array) -> jax.Array:
+            return jnp.sum(query_low * key_low + query_high * key_high, axis=1) * head_dim**-0.5
+
+        def add_position(earlier: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            peak, total, weighted = carry
+            scores = score(*(load(cache.at[layer, earlier, 0, rows, part]) for part in (low, high)))
+            values = load(cache.at[layer, earlier, 1, rows])
+            new_peak = jnp.maximum(peak, scores)
+            weight, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            weighted = weighted * by_row(decay, values) + values * by_row(weight, values)
+            return new_peak, total * decay + weight, weighted
+
+        key_low, key_high = rotated(1)
+        value = load(qkv.at[2, rows])
+        cache[layer, position, 0, rows, low] = key_low.astype(cache.dtype)
+        cache[layer, position, 0, rows, high] = key_high.astype(cache.dtype)
+        cache[layer, position, 1, rows] = value.astype(cache.dtype)
+
+        ones = plgpu.layout_cast(jnp.ones(TILE_ROWS, jnp.float32), layout.reduce(1))
+        _, total, weighted = lax.fori_loop(0, position, add_position, (score(key_low, key_high), ones, value))
+        out[rows] = (weighted / by_row(total, weighted)).astype(out.dtype)
+
+    angles = jnp.stack(rope_angles(jnp.arange(cache.shape[1]), head_dim, rope_base), axis=1)
+    cache_ref = jax.new_ref(cache)
+    result = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((num_rows, head_dim), qkv.dtype),
+        grid=(num_rows // TILE_ROWS,),
+        grid_names=("tile",),
+        kernel_name="frame_attention",
+    )(qkv, angles, jnp.stack([layer, position]), cache_ref)
+    return result, jax.freeze(cache_ref)

@@ -1,0 +1,79 @@
+"""Causal grouped-query attention over a paged cache, for prompt rows and decode rows alike."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from omnijax.pallas_kernels import tiled
+from omnijax.pallas_kernels.dispatch import Implementation, choose, wgmma_obstacle
+from omnijax.pallas_kernels.packing import PAGE_ROWS, Packing
+
+
+def paged_cache(layers: int, pages: int, width: int, dtype: DTypeLike) -> jax.Array:
+    """An empty pool [layers, pages, PAGE_ROWS, 2 * width]; width is key heads * head_dim."""
+    return jnp.zeros((layers, pages, PAGE_ROWS, 2 * width), dtype)
+
+
+def paged_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    cache: jax.Array,
+    layer: jax.Array,
+    packing: Packing,
+    page_table: jax.Array,
+    *,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Writes the new rows to their pages; each query then sees its stream's keys up to its own position.
+
+    query is packed [rows, heads, head_dim] and key and value [rows, key heads, head_dim], already rotated.
+    `packing` must be made with `group=heads // key heads`. page_table [segments, pages] lists each
+    segment's pages in order. Returns the result, with zeros in padding rows, and the cache.
+    A page needs no clearing, as long as its values are finite.
+    """
+    chosen = choose("paged_attention", implementation, wgmma_obstacle(query))
+    return _paged_attention(query, key, value, cache, layer, packing, page_table, chosen)
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def _paged_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    cache: jax.Array,
+    layer: jax.Array,
+    packing: Packing,
+    page_table: jax.Array,
+    implementation: Implementation,
+) -> tuple[jax.Array, jax.Array]:
+    rows = packing.rows
+    page = jnp.where(rows.valid, page_table[rows.segment, rows.position // PAGE_ROWS], cache.shape[1])
+    fresh = tiled.join_keys_values(key, value)
+    cache = cache.at[layer, page, rows.position % PAGE_ROWS].set(fresh, mode="drop")
+    if implementation == "mosaic":
+        from omnijax.pallas_kernels.paged_mosaic import paged_kernel
+
+        return paged_kernel(query, cache, layer, packing.tile_table, page_table), cache
+    return _reference(query, key.shape[1], cache, layer, packing, page_table), cache
+
+
+def _reference(
+    query: jax.Array,
+    kv_heads: int,
+    cache: jax.Array,
+    layer: jax.Array,
+    packing: Packing,
+    page_table: jax.Array,
+) -> jax.Array:
+    (tiles, tiled_query, position), softmax = tiled.gather_queries(query, packing, kv_heads)
+
+    def add_page(index: jax.Array, softmax: tiled.Softmax) -> tiled.Softmax:
+        visible = index * PAGE_ROWS + jnp.arange(PAGE_ROWS) <= position[:, :, None]
+        return tiled.attend(softmax, tiled_query, cache[layer, page_table[tiles.segment, index]], visible)
+
+    last = jnp.max(jnp.where(packing.rows.valid, packing.rows.position, 0))
+    softmax = jax.lax.fori_loop(0, last // PAGE_ROWS + 1, add_page, softmax)
+    return tiled.scatter_results(softmax, tiles, query)
