@@ -1,0 +1,52 @@
+"""MOSS-TTS speech models in JAX.
+
+>>> import omnijax
+>>> omnijax.load("demo").speak("Hello.").save("hello.wav")
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from omnijax.errors import CheckpointError, DeviceMemoryError, EngineError, InputError, OmnijaxError
+from omnijax.options import Options
+
+if TYPE_CHECKING:
+    from omnijax.api import Speech, Talker, TextToSpeech
+    from omnijax.engine.codec import Codec
+    from omnijax.engine.request import Generation
+    from omnijax.loading import load, load_codec, load_talker
+
+__all__ = [
+    "CheckpointError",
+    "Codec",
+    "DeviceMemoryError",
+    "EngineError",
+    "Generation",
+    "InputError",
+    "OmnijaxError",
+    "Options",
+    "Speech",
+    "Talker",
+    "TextToSpeech",
+    "load",
+    "load_codec",
+    "load_talker",
+]
+
+# Imported on first use, so that `omnijax --help` does not wait for JAX.
+_HOMES = {
+    "Codec": "engine.codec",
+    "Generation": "engine.request",
+    "Speech": "api",
+    "Talker": "api",
+    "TextToSpeech": "api",
+    "load": "loading",
+    "load_codec": "loading",
+    "load_talker": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'omnijax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"omnijax.{_HOMES[name]}"), name)

@@ -1,0 +1,46 @@
+"""`omnijax convert`: checks a model and copies it into the converted format."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.convert.families import check_pair, checked_table
+from omnijax.convert.sources import Source, open_model
+from omnijax.convert.store import check_destination, write_store
+from omnijax.errors import CheckpointError
+
+
+def convert(
+    source: Source,
+    destination: Source,
+    codec: Source | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Converts a talker with its codec, or a codec alone. `progress` is told the bytes done and the total."""
+    folder = Path(os.path.expanduser(destination))
+    check_destination(folder)
+    parts = {role: _in_loading_order(part) for role, part in open_model(source, codec, every_file=True).items()}
+    if "talker" in parts:
+        parts["talker"].file("tokenizer.json")
+        check_pair(parts["talker"], parts["codec"])
+    elif codec is not None:
+        raise CheckpointError(f"{os.fspath(source)} is itself a codec, so it takes no --codec")
+
+    total = sum(info.num_bytes for part in parts.values() for info in part.tensors.values())
+    done = 0
+
+    def advance(num_bytes: int) -> None:
+        nonlocal done
+        done += num_bytes
+        if progress:
+            progress(done, total)
+
+    advance(0)
+    write_store(folder, parts, advance)
+
+
+def _in_loading_order(checkpoint: Checkpoint) -> Checkpoint:
+    names = [*checked_table(checkpoint).required, *checkpoint.tensors]
+    return dataclasses.replace(checkpoint, tensors={name: checkpoint.tensors[name] for name in names})

@@ -1,0 +1,100 @@
+"""Fetches named files from the Hugging Face Hub. A file in the local cache is used without asking the hub."""
+
+import logging
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from omnijax.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+_USUAL_FILES = (
+    "README.md",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+class HubRepository:
+    """One model's repository."""
+
+    def __init__(self, repo_id: str) -> None:
+        self.repo_id = repo_id
+        self._unreachable: CheckpointError | None = None
+
+    def cached(self, name: str) -> Path | None:
+        """A file that is already on this machine."""
+        path = huggingface_hub.try_to_load_from_cache(self.repo_id, name)
+        return Path(path) if isinstance(path, str) else None
+
+    def optional(self, name: str) -> Path | None:
+        """A file that the repository may lack. Without a connection, the cache is taken to be complete."""
+        known = huggingface_hub.try_to_load_from_cache(self.repo_id, name)
+        if known is not None or self._unreachable:
+            return Path(known) if isinstance(known, str) else None
+        try:
+            return self._download(name)
+        except Exception as error:  # The client raises from several families, which differ between its versions.
+            if _status(error) != 404:
+                self._unreachable = self._explain(error)
+            return None
+
+    def required(self, name: str) -> Path:
+        """A file that must be there."""
+        if path := self.optional(name):
+            return path
+        raise self._unreachable or CheckpointError(
+            f"{constants.ENDPOINT} has no {name} for {self.repo_id}, and that is not a folder here either; "
+            "check the name, or download the model elsewhere and pass its folder"
+        )
+
+    def file_names(self) -> tuple[str, ...]:
+        """Every file in the repository or, since mirrors often cannot list them, the usual ones."""
+        try:
+            return tuple(huggingface_hub.list_repo_files(self.repo_id))
+        except Exception:
+            logger.warning("Cannot list %s, so only its weights, configs and tokenizer are kept", self.repo_id)
+            return _USUAL_FILES
+
+    def _download(self, name: str) -> Path:
+        # The client logs each of its retries; a failure is reported once, by `_explain`.
+        client_logger = logging.getLogger("huggingface_hub")
+        level = client_logger.level
+        client_logger.setLevel(logging.ERROR)
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.repo_id, name))
+        finally:
+            client_logger.setLevel(level)
+
+    def _explain(self, error: Exception) -> CheckpointError:
+        if _status(error) in (401, 403):
+            return CheckpointError(
+                f"{self.repo_id} is not a folder here, and {constants.ENDPOINT} does not know it or keeps it private; "
+                "check the name, or log in with `hf auth login`"
+            )
+        if isinstance(error, OSError) and error.filename:
+            return CheckpointError(f"cannot save {self.repo_id} to {error.filename}: {error.strerror}; set HF_HOME")
+        advice = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check the connection"
+        return CheckpointError(
+            f"cannot reach {constants.ENDPOINT} to download {self.repo_id}; {advice}, set HF_ENDPOINT to a mirror, "
+            "or download the model elsewhere and pass its folder (with --codec, if it is the codec)"
+        )
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, if the hub answered at all."""
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return response.status_code
+        error = error.__cause__
+    return None

@@ -1,0 +1,180 @@
+"""The config and name table of the MOSS codecs. The variant follows from the module lists and tensor names."""
+
+import functools
+from collections.abc import Container
+
+import numpy as np
+
+from omnijax.convert.settings import Settings
+from omnijax.convert.table import NameTable, Part, Rules, qkv_with_paired_rope, stacked, tensor
+from omnijax.models.interfaces import CodecFormat
+from omnijax.models.moss_codec import MossCodec, MossCodecConfig, StageConfig
+from omnijax.models.transformer import TransformerConfig
+
+
+def moss_codec_config(settings: Settings, stored: Container[str]) -> MossCodecConfig:
+    """Reads config.json. `stored` tells which square projections the checkpoint has."""
+    quantizer = settings.section("quantizer_kwargs")
+    for section in (settings, quantizer):
+        section.choice("quantizer_type", "rlfq", "random_prefix_rlfq")
+    sizes = CodecFormat(
+        sample_rate=settings.integer("sampling_rate", "sample_rate"),
+        channels=settings.integer("number_channels", "channels_numbers", default=1),
+        hop=settings.integer("downsample_rate"),
+        num_codebooks=quantizer.integer("num_quantizers"),
+        codebook_size=quantizer.integer("codebook_size"),
+    )
+    if sizes.channels > 1:
+        settings.choice("enable_channel_interleave", True)
+    encoder_width = quantizer.integer("input_dim")
+    decoder_width = quantizer.integer("output_dim", default=encoder_width)
+    samples = sizes.hop * sizes.channels
+
+    def chain(name: str, modules: list[Settings], shape: tuple[int, int], end: tuple[int, int]) -> tuple:
+        """Follows (tokens a frame, features) through the modules, from `shape` to `end`."""
+        steps: list[StageConfig | int] = []
+        for index, module in enumerate(modules):
+            tokens, features = shape
+            if module.choice("module_type", "Transformer", "PatchedPretransform") == "Transformer":
+                duration = settings.get("causal_transformer_context_duration", default=10)
+                seconds = module.number("context_duration", default=duration)
+                window = round(tokens * sizes.sample_rate / sizes.hop * seconds)
+                steps.append(stage := _stage_config(module, f"{name}.{index}", features, window, stored))
+                shape = tokens, stage.outputs
+            else:
+                steps.append(size := module.integer("patch_size"))
+                shape = (tokens // size, features * size) if name == "encoder" else (tokens * size, features // size)
+                if shape[0] * shape[1] != tokens * features:
+                    raise module.error(f"patch_size {size} does not divide {tokens} tokens of {features} features")
+        if shape != end:
+            raise settings.error(f"the {name} turns a frame into {list(shape)} values, but {list(end)} are needed")
+        return tuple(steps)
+
+    return MossCodecConfig(
+        format=sizes,
+        encoder=chain("encoder", settings.sections("encoder_kwargs"), (samples, 1), (1, encoder_width)),
+        decoder=chain("decoder", _decoder_modules(settings), (1, decoder_width), (samples, 1)),
+        encoder_width=encoder_width,
+        decoder_width=decoder_width,
+        residual_width=quantizer.integer("rvq_dim", default=encoder_width),
+        code_width=quantizer.integer("codebook_dim"),
+    )
+
+
+def moss_codec_table(settings: Settings, stored: Container[str]) -> NameTable[MossCodec]:
+    """Accepts every spelling that the authors' loaders do."""
+    config = moss_codec_config(settings, stored)
+    rules = _quantizer_rules(config, stored)
+    for name, steps in (("encoder", config.encoder), ("decoder", config.decoder)):
+        for index, step in enumerate(steps):
+            if isinstance(step, StageConfig):
+                rules |= _stage_rules(step, f"{name}.{index}", f"{name}.stages.{index}", stored)
+    return NameTable(functools.partial(MossCodec, config), rules)
+
+
+def _decoder_modules(settings: Settings) -> list[Settings]:
+    if settings.get("decoder_kwargs") or not settings.get("reversed_decoder_kwargs"):
+        return settings.sections("decoder_kwargs")
+    swap = {"input_dimension": "output_dimension", "output_dimension": "input_dimension"}
+    return [
+        Settings({swap.get(key, key): value for key, value in module.values.items()}, module.where)
+        for module in reversed(settings.sections("reversed_decoder_kwargs"))
+    ]
+
+
+def _stage_config(module: Settings, source: str, inputs: int, window: int, stored: Container[str]) -> StageConfig:
+    module.choice("input_dimension", inputs)
+    module.choice("causal", True)
+    module.choice("norm", "layer_norm")
+    module.choice("positional_embedding", "rope")
+    module.choice("gating", "none")
+    width, heads, outputs = (module.integer(key) for key in ("d_model", "num_heads", "output_dimension"))
+    if width % (2 * heads):
+        raise module.error(f"a width of {width} does not split into {heads} heads of even size")
+    if window < 1:
+        raise module.error("the context duration is shorter than one token")
+    return StageConfig(
+        transformer=TransformerConfig(
+            width=width,
+            layers=module.integer("num_layers"),
+            heads=heads,
+            kv_heads=heads,
+            head_dim=width // heads,
+            ffn_width=module.integer("dim_feedforward"),
+            activation="gelu",
+            norm="layer",
+            norm_eps=1e-5,
+            rope_base=module.number("max_period", default=10000),
+            layer_scale=module.get("layer_scale") is not None
+            or f"{source}.transformer.layers.0.layer_scale_1.scale" in stored,
+        ),
+        window=window,
+        inputs=inputs,
+        outputs=outputs,
+        has_input_projection=inputs != width or f"{source}.input_proj.weight" in stored,
+        has_output_projection=outputs != width or f"{source}.output_proj.weight" in stored,
+    )
+
+
+def _spelling(stored: Container[str], prefix: str, *endings: str) -> str:
+    """The first of a tensor's names that the checkpoint uses; the usual one if it has none of them."""
+    names = [f"{prefix}.{ending}" for ending in endings]
+    return next((name for name in names if name in stored), names[0])
+
+
+def _stage_rules(stage: StageConfig, source: str, target: str, stored: Container[str]) -> Rules:
+    c = stage.transformer
+
+    def layer(index: int) -> dict[str, Part]:
+        name = functools.partial(_spelling, stored, f"{source}.transformer.layers.{index}")
+        qkv = name("self_attn.in_proj.weight", "self_attn.in_projs.0.weight", "self_attn.in_proj_weight")
+        parts = {
+            "qkv.weight": qkv_with_paired_rope(qkv, c.heads, 3 * c.width, c.width),
+            "out.weight": tensor(name("self_attn.out_proj.weight", "self_attn.out_projs.0.weight"), c.width, c.width),
+            "up.weight": tensor(name("ffn.0.weight", "linear1.weight"), c.ffn_width, c.width),
+            "down.weight": tensor(name("ffn.2.weight", "linear2.weight"), c.width, c.ffn_width),
+        }
+        for number, block in ((1, "attention"), (2, "ffn")):
+            parts[f"{block}_norm.weight"] = tensor(name(f"norm{number}.weight"), c.width)
+            parts[f"{block}_norm.bias"] = tensor(name(f"norm{number}.bias"), c.width)
+            if c.layer_scale:
+                parts[f"{block}_scale"] = tensor(name(f"layer_scale_{number}.scale"), c.width)
+        return parts
+
+    rules = stacked(f"{target}.transformer.layers", map(layer, range(c.layers)))
+    if stage.has_input_projection:
+        rules[f"{target}.input.weight"] = tensor(f"{source}.input_proj.weight", c.width, stage.inputs)
+    if stage.has_output_projection:
+        rules[f"{target}.output.weight"] = tensor(f"{source}.output_proj.weight", stage.outputs, c.width)
+    return rules
+
+
+def _quantizer_rules(c: MossCodecConfig, stored: Container[str]) -> Rules:
+    def projection(target: str, source: str, inputs: int, outputs: int) -> dict[str, Part]:
+        if inputs == outputs:
+            return {}
+        gain = _spelling(stored, source, "parametrizations.weight.original0", "weight_g")
+        direction = _spelling(stored, source, "parametrizations.weight.original1", "weight_v")
+        return {
+            f"{target}.weight": Part({gain: (outputs, 1, 1), direction: (outputs, inputs, 1)}, _fold_weight_norm),
+            f"{target}.bias": tensor(f"{source}.bias", outputs),
+        }
+
+    def level(index: int) -> dict[str, Part]:
+        source = f"quantizer.quantizers.{index}"
+        return {
+            **projection("narrow", f"{source}.in_proj", c.residual_width, c.code_width),
+            "codebooks": tensor(f"{source}.codebook.weight", c.format.codebook_size, c.code_width),
+            **projection("widen", f"{source}.out_proj", c.code_width, c.residual_width),
+        }
+
+    return {
+        **projection("quantizer.input", "quantizer.input_proj", c.encoder_width, c.residual_width),
+        **stacked("quantizer", map(level, range(c.format.num_codebooks))),
+        **projection("quantizer.output", "quantizer.output_proj", c.residual_width, c.decoder_width),
+    }
+
+
+def _fold_weight_norm(gain: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    gain, direction = gain[..., 0].astype(np.float64), direction[..., 0].astype(np.float64)
+    return gain * direction / np.linalg.norm(direction, axis=1, keepdims=True)

@@ -1,0 +1,56 @@
+"""The config and tensor names of a Qwen3 stack."""
+
+from omnijax.convert.settings import Settings
+from omnijax.convert.table import Part, Rules, joined, stacked, tensor
+from omnijax.models.transformer import ACTIVATIONS, TransformerConfig
+
+
+def qwen3_config(settings: Settings) -> TransformerConfig:
+    """Reads a Qwen3 section of config.json."""
+    settings.choice("attention_bias", False)
+    settings.choice("use_sliding_window", False)
+    heads = settings.integer("num_attention_heads")
+    kv_heads = settings.integer("num_key_value_heads", default=heads)
+    if heads % kv_heads:
+        raise settings.error(f"{heads} attention heads cannot share {kv_heads} key heads")
+    return TransformerConfig(
+        width=settings.integer("hidden_size"),
+        layers=settings.integer("num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=settings.integer("head_dim", default=128),
+        ffn_width=settings.integer("intermediate_size"),
+        activation=settings.choice("hidden_act", "silu", *(name for name in ACTIVATIONS if name != "silu")),
+        norm="rms",
+        norm_eps=settings.number("rms_norm_eps", default=1e-6),
+        rope_base=settings.rope_base(),
+        gated=True,
+        qk_norm=True,
+        final_norm=True,
+    )
+
+
+def qwen3_rules(c: TransformerConfig, source: str, target: str) -> Rules:
+    """Maps the layers and final norm stored under `source` to the transformer at `target`."""
+
+    def layer(index: int) -> dict[str, Part]:
+        def weight(name: str, *shape: int) -> Part:
+            return tensor(f"{source}.layers.{index}.{name}.weight", *shape)
+
+        return {
+            "attention_norm.weight": weight("input_layernorm", c.width),
+            "qkv.weight": joined(
+                weight("self_attn.q_proj", c.heads * c.head_dim, c.width),
+                weight("self_attn.k_proj", c.kv_heads * c.head_dim, c.width),
+                weight("self_attn.v_proj", c.kv_heads * c.head_dim, c.width),
+            ),
+            "query_norm.weight": weight("self_attn.q_norm", c.head_dim),
+            "key_norm.weight": weight("self_attn.k_norm", c.head_dim),
+            "out.weight": weight("self_attn.o_proj", c.width, c.heads * c.head_dim),
+            "ffn_norm.weight": weight("post_attention_layernorm", c.width),
+            "up.weight": joined(*(weight(f"mlp.{name}_proj", c.ffn_width, c.width) for name in ("gate", "up"))),
+            "down.weight": weight("mlp.down_proj", c.width, c.ffn_width),
+        }
+
+    final_norm = tensor(f"{source}.norm.weight", c.width)
+    return {**stacked(f"{target}.layers", map(layer, range(c.layers))), f"{target}.norm.weight": final_norm}

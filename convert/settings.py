@@ -1,0 +1,80 @@
+"""Reads a checkpoint's JSON files, naming the file and the key when something is wrong."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omnijax.errors import CheckpointError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A JSON object. Where a method takes several keys the first one present wins; null counts as absent."""
+
+    values: Mapping[str, Any]
+    where: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Settings":
+        """Parses a file, with or without a byte order mark."""
+        try:
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read {path} as JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} must hold a JSON object")
+        return cls(values, str(path))
+
+    def get(self, *keys: str, default: Any = None) -> Any:
+        """A value of any type."""
+        return next((self.values[key] for key in keys if self.values.get(key) is not None), default)
+
+    def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+        """A whole number, which must be there unless it has a default."""
+        value = self._typed(keys, default, int, "a whole number")
+        if value < least:
+            raise self.error(f"{keys[0]} must be at least {least}, not {value}")
+        return value
+
+    def number(self, *keys: str, default: float | None = None) -> float:
+        """A number, which must be there unless it has a default."""
+        return float(self._typed(keys, default, int | float, "a number"))
+
+    def section(self, *keys: str, optional: bool = False) -> "Settings":
+        """A nested object."""
+        return Settings(self._typed(keys, {} if optional else None, dict, "an object"), f"{self.where}, {keys[0]}")
+
+    def sections(self, key: str) -> list["Settings"]:
+        """A list of objects."""
+        items = self._typed((key,), None, list, "a list")
+        return [Settings({f"{key}[{i}]": item}, self.where).section(f"{key}[{i}]") for i, item in enumerate(items)]
+
+    def choice(self, key: str, *supported: Any) -> Any:
+        """One of the values that omnijax implements; the first of them if the key is absent."""
+        value = self.get(key, default=supported[0])
+        if value not in supported:
+            options = " or ".join(json.dumps(option) for option in supported)
+            raise self.error(f"{key} = {json.dumps(value)} is not supported, only {options}")
+        return value
+
+    def rope_base(self) -> float:
+        """The base of unscaled rotary positions, in either of the places where transformers writes it."""
+        for key in ("rope_parameters", "rope_scaling"):
+            for kind in ("rope_type", "type"):
+                self.section(key, optional=True).choice(kind, "default")
+        nested = self.section("rope_parameters", optional=True)
+        return (nested if nested.get("rope_theta") else self).number("rope_theta")
+
+    def error(self, message: str) -> CheckpointError:
+        """An error about this object."""
+        return CheckpointError(f"{self.where}: {message}")
+
+    def _typed(self, keys: tuple[str, ...], default: Any, kind: Any, description: str) -> Any:
+        value = self.get(*keys, default=default)
+        if value is None:
+            raise self.error(f"{keys[0]} is missing")
+        if not isinstance(value, kind) or isinstance(value, bool):
+            raise self.error(f"{keys[0]} must be {description}, not {json.dumps(value)[:40]}")
+        return value

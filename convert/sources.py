@@ -1,0 +1,68 @@
+"""Turns what a user calls a model (an alias, a folder or a hub id) into checkpoints."""
+
+import os
+import re
+from pathlib import Path
+
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.convert.families import family_of
+from omnijax.convert.published import open_folder, open_hub
+from omnijax.convert.store import is_store, open_store
+from omnijax.errors import CheckpointError
+
+Source = str | os.PathLike[str]
+
+ALIASES = {
+    "demo": str(Path(__file__).absolute().parent.parent / "demo"),
+    "local": "OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5",
+}
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CODEC_KEY = "audio_tokenizer_name_or_path"
+
+
+def open_source(source: Source, *, every_file: bool = False) -> dict[str, Checkpoint]:
+    """What `source` itself holds, by role: "talker", "codec", or for a converted folder both."""
+    name = ALIASES.get(source, source) if isinstance(source, str) else os.fspath(source)
+    folder = Path(os.path.expanduser(name))
+    if is_store(folder):
+        return open_store(folder)
+    if name and folder.is_dir():
+        checkpoint = open_folder(folder)
+    elif folder.is_file():
+        raise CheckpointError(f"{name} is a file; pass the folder that holds config.json and the weights")
+    elif isinstance(source, str) and _HUB_ID.fullmatch(name):
+        checkpoint = open_hub(name, lambda config: family_of(config).files, every_file=every_file)
+    else:
+        raise CheckpointError(f"{name!r} is not a folder, a hub id (owner/name) or an alias ({', '.join(ALIASES)})")
+    return {family_of(checkpoint.config).role: checkpoint}
+
+
+def open_model(source: Source, codec: Source | None = None, *, every_file: bool = False) -> dict[str, Checkpoint]:
+    """Like `open_source`, but a talker comes with its codec: `codec` if given, else the one that it names."""
+    parts = open_source(source, every_file=every_file)
+    if "talker" in parts and (codec is not None or "codec" not in parts):
+        codec = _named_codec(parts["talker"]) if codec is None else codec
+        parts["codec"] = part_of(open_source(codec, every_file=every_file), "codec", codec)
+    return parts
+
+
+def part_of(parts: dict[str, Checkpoint], role: str, source: Source) -> Checkpoint:
+    """The talker or the codec, which must be there."""
+    if role not in parts:
+        raise CheckpointError(f"{os.fspath(source)} is a {' and '.join(parts)}, and a {role} is needed here")
+    return parts[role]
+
+
+def _named_codec(talker: Checkpoint) -> Source:
+    processor = talker.optional_settings("processor_config.json")
+    places = [processor, talker.config]
+    if isinstance(processor.get("audio_tokenizer"), dict):
+        places.insert(0, processor.section("audio_tokenizer"))
+    name = str(next(filter(None, (place.get(_CODEC_KEY) for place in places)), family_of(talker.config).default_codec))
+    beside = talker.file("config.json").parent / name
+    if beside.is_dir():
+        return beside
+    if not _HUB_ID.fullmatch(name):
+        raise CheckpointError(f"{talker.name} names {name!r} as its codec, and there is no such folder; pass --codec")
+    return name

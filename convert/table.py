@@ -1,0 +1,134 @@
+"""Name tables: which stored tensors make each parameter, and the loader that follows one."""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.errors import CheckpointError
+from omnijax.models.layers import Init
+
+Shape = tuple[int, ...]
+Model = TypeVar("Model", bound=nnx.Module)
+
+_NAMES_IN_AN_ERROR = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A parameter, or one layer of a stacked one: `combine` applied to the named tensors, in order."""
+
+    tensors: Mapping[str, Shape]
+    combine: Callable[..., np.ndarray] = np.asarray
+
+
+Rules = dict[str, Part | list[Part]]
+"""From a parameter's dotted path to its part, or to one part for each entry of its leading axis."""
+
+
+def tensor(name: str, *shape: int) -> Part:
+    """A tensor that is used as it is."""
+    return Part({name: shape})
+
+
+def joined(*parts: Part) -> Part:
+    """Plain tensors joined along their first axis, so that one matrix product does the work of several."""
+    return Part({name: shape for part in parts for name, shape in part.tensors.items()}, lambda *xs: np.concatenate(xs))
+
+
+def qkv_with_paired_rope(name: str, heads: int, *shape: int) -> Part:
+    """A fused q | k | v tensor whose RoPE turns adjacent pairs, reordered for the split-half layout."""
+
+    def reorder(fused: np.ndarray) -> np.ndarray:
+        rows = np.arange(len(fused)).reshape(3, heads, -1)
+        rows[:2] = np.concatenate([rows[:2, :, 0::2], rows[:2, :, 1::2]], axis=-1)
+        return fused[rows.reshape(-1)]
+
+    return Part({name: shape}, reorder)
+
+
+def stacked(prefix: str, layers: Iterable[Mapping[str, Part]]) -> Rules:
+    """The rules of a stacked module, from those of each layer."""
+    layers = list(layers)
+    return {f"{prefix}.{path}": [layer[path] for layer in layers] for path in layers[0]}
+
+
+@dataclasses.dataclass(frozen=True)
+class NameTable(Generic[Model]):
+    """How to make one model from one checkpoint."""
+
+    make: Callable[[Init], Model]
+    rules: Rules
+    unused: Mapping[str, Shape] = dataclasses.field(default_factory=dict)  # may be stored, and are never read
+
+    @property
+    def required(self) -> dict[str, Shape]:
+        """The tensors that the model is made from, in the order in which they are read."""
+        return {n: s for rule in self.rules.values() for part in _parts(rule) for n, s in part.tensors.items()}
+
+    def check(self, stored: Mapping[str, Shape], where: str) -> None:
+        """Raises unless `stored` has every required tensor, nothing unknown, and the right shapes."""
+        required = self.required
+        known = {**self.unused, **required}
+        problems = {
+            "missing": [name for name in required if name not in stored],
+            "unexpected": [name for name in stored if name not in known],
+            "misshapen": [
+                f"{name} is {list(shape)} but config.json implies {list(known[name])}"
+                for name, shape in stored.items()
+                if name in known and tuple(shape) != known[name]
+            ],
+        }
+        if report := [_summary(kind, names) for kind, names in problems.items() if names]:
+            raise CheckpointError(f"{where}: {'; '.join(report)}")
+
+    def abstract(self, dtype: DTypeLike) -> Model:
+        """The model with shapes in place of its weights."""
+        return self.make(Init(dtype))
+
+    def load(self, checkpoint: Checkpoint, dtype: DTypeLike) -> Model:
+        """Casts, fuses and folds the tensors, a parameter at a time, onto the default device."""
+        model = self.abstract(dtype)
+        parameters = parameters_of(model)
+        if unmatched := parameters.keys() ^ self.rules.keys():
+            raise CheckpointError(f"the name table and the model disagree on {', '.join(sorted(unmatched))}")
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            for path, rule in self.rules.items():
+                target = parameters[path].get_value()
+                value = np.empty(target.shape, target.dtype)
+                slices = value if isinstance(rule, list) else [value]
+                jobs = [
+                    pool.submit(_fill, out, part, [checkpoint.read(name) for name in part.tensors])
+                    for out, part in zip(slices, _parts(rule), strict=True)
+                ]
+                for job in jobs:
+                    job.result()
+                parameters[path].set_value(jax.device_put(value))
+        return model
+
+
+def parameters_of(model: nnx.Module) -> dict[str, Any]:
+    """A module's parameters by dotted path."""
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)}
+
+
+def _parts(rule: Part | list[Part]) -> list[Part]:
+    return rule if isinstance(rule, list) else [rule]
+
+
+def _fill(out: np.ndarray, part: Part, tensors: list[np.ndarray]) -> None:
+    value = part.combine(*tensors)
+    if value.shape != out.shape:
+        raise CheckpointError(f"{', '.join(part.tensors)} gives {list(value.shape)}, not {list(out.shape)}")
+    np.copyto(out, value, casting="unsafe")
+
+
+def _summary(kind: str, names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_IN_AN_ERROR} more" if len(names) > _NAMES_IN_AN_ERROR else ""
+    return f"{kind} tensor{'s' if len(names) > 1 else ''}: {', '.join(names[:_NAMES_IN_AN_ERROR])}{more}"

@@ -1,0 +1,1 @@
+"""Reading, resampling and encoding sound. WAV and PCM need no PyAV."""

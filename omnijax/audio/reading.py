@@ -1,0 +1,92 @@
+"""Decodes a clip by its content, whatever its file is called, and prepares it for a codec."""
+
+import io
+import warnings
+
+import numpy as np
+
+from omnijax.audio.resampling import REFERENCE_FILTER, resample
+from omnijax.errors import InputError
+
+MAX_CLIP_SECONDS = 300
+CLIP_RATES = range(1000, 384_001)
+
+# Plain containers only. A playlist could make FFmpeg open other files or addresses.
+_CONTAINERS = "wav,w64,aiff,caf,flac,mp3,aac,ogg,mov,matroska"
+
+# Extra chunks, and the unknown length of a streamed file, are harmless.
+warnings.filterwarnings("ignore", module=__name__, message="Chunk .* not understood|Reached EOF prematurely")
+
+
+def decode_clip(data: bytes) -> tuple[np.ndarray, int]:
+    """Float32 [channels, samples] and the sample rate."""
+    if not data:
+        raise InputError("the reference audio is empty", "ref_audio")
+    return (_decode_wav(data) if data[8:12] == b"WAVE" else None) or _decode_with_ffmpeg(data)
+
+
+def to_float(samples: np.ndarray) -> np.ndarray:
+    """Samples of any type as float32, with full scale at 1."""
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    scale = np.float32(2.0 ** (1 - 8 * samples.dtype.itemsize))
+    return samples.astype(np.float32) * scale - np.float32(samples.dtype.kind == "u")
+
+
+def remix(audio: np.ndarray, channels: int) -> np.ndarray:
+    """[any channels, samples] to `channels`: mono is the mean, or is copied; extra channels are dropped."""
+    if channels == 1 and len(audio) > 1:
+        return audio.mean(axis=0, keepdims=True)
+    return audio[np.arange(channels) % len(audio)]
+
+
+def prepare_reference(audio: np.ndarray, rate: int, target_rate: int, channels: int, *, level: bool) -> np.ndarray:
+    """Fits a clip [channels, samples] to a codec. With `level`, moves it up to 3 dB towards -20 dBFS."""
+    if rate not in CLIP_RATES:
+        raise InputError(f"the reference's sample rate is {rate} Hz; it must be from 1000 to 384000", "ref_audio")
+    _check_length(audio.shape[1], rate)
+    if not np.isfinite(audio).all():
+        raise InputError("the reference audio holds NaN or infinite samples", "ref_audio")
+    audio = resample(remix(audio, channels), rate, target_rate, REFERENCE_FILTER)
+    if level and audio.size:
+        decibels = 10 * np.log10(np.mean(np.square(audio, dtype=np.float64)) + 1e-9)
+        audio = audio * np.float32(10 ** (np.clip(-20 - decibels, -3, 3) / 20))
+    return audio
+
+
+def _check_length(samples: int, rate: int) -> None:
+    if samples > MAX_CLIP_SECONDS * rate:
+        raise InputError(f"the reference is longer than {MAX_CLIP_SECONDS} s; 3 to 30 s works best", "ref_audio")
+
+
+def _decode_wav(data: bytes) -> tuple[np.ndarray, int] | None:
+    from scipy.io import wavfile
+
+    try:
+        rate, samples = wavfile.read(io.BytesIO(data))
+    except Exception:  # Compressed or damaged: scipy raises many kinds of error, and FFmpeg may still read it.
+        return None
+    return (to_float(np.atleast_2d(samples.T)), rate) if samples.size else None
+
+
+def _decode_with_ffmpeg(data: bytes) -> tuple[np.ndarray, int]:
+    import av
+
+    pieces, rate, samples = [], 0, 0
+    to_planar = av.AudioResampler(format="fltp")
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    try:
+        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
+            for frame in container.decode(audio=0) if container.streams.audio else ():
+                rate, samples = frame.sample_rate, samples + frame.samples
+                _check_length(samples, min(rate, CLIP_RATES[-1]))
+                pieces += [converted.to_ndarray() for converted in to_planar.resample(frame)]
+    except InputError:
+        raise
+    except (av.FFmpegError, ValueError):
+        raise InputError(
+            "the reference is damaged or is not audio; wav, mp3, flac, ogg, m4a and webm work", "ref_audio"
+        ) from None
+    if not pieces:
+        raise InputError("the reference file holds no audio", "ref_audio")
+    return np.concatenate(pieces, axis=1), rate

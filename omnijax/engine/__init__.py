@@ -1,0 +1,1 @@
+"""Continuous batching: the scheduler, the compiled steps and the device state that they update."""

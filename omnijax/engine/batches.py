@@ -1,0 +1,67 @@
+"""Turns the scheduler's spans into a step's inputs, padded to a bucket. NumPy, on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from omnijax.engine.plan import Plan, bucket_for
+from omnijax.engine.scheduler import Span
+from omnijax.engine.steps import ON_DEVICE, CodecInputs, TalkerInputs
+from omnijax.models.sampling import Sampling
+from omnijax.pallas_kernels import Segments
+
+
+def talker_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least: int = 0) -> TalkerInputs:
+    """Inputs of the smallest bucket that holds the spans and `at_least` rows."""
+    size = bucket_for(max(at_least, sum(span.length for span in spans)), plan.row_buckets)
+    count = min(size, plan.slots)
+    requests = [span.stream.request for span in spans]
+    page_table: Any = np.zeros((count, plan.context_pages), np.int32)
+    for pages, span in zip(page_table, spans, strict=False):
+        pages[: len(span.stream.pages)] = span.stream.pages
+    sampling = Sampling(
+        temperature=_column([r.temperature for r in requests], count, np.float32, 1),
+        top_k=_column([r.top_k for r in requests], count),
+        top_p=_column([r.top_p for r in requests], count, np.float32, 1),
+        repetition_penalty=_column([r.repetition_penalty for r in requests], count, np.float32, 1),
+        stop_temperature=_column([r.stop_temperature for r in requests], count, np.float32, 1),
+        seed_high=_column([r.seed >> 32 for r in requests], count, np.uint32),
+        seed_low=_column([r.seed & 0xFFFFFFFF for r in requests], count, np.uint32),
+        frame_index=_column([span.frame_index for span in spans], count, padding=-1),
+    )
+    rows = _packed(spans, [r.rows for r in requests], (size, 1 + num_codebooks))
+    return TalkerInputs(rows, _segments(spans, count), page_table, sampling)
+
+
+def codec_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least: int = 0) -> CodecInputs:
+    """Inputs of the smallest bucket that holds the spans and `at_least` frames."""
+    size = bucket_for(max(at_least, sum(span.length for span in spans)), plan.frame_buckets)
+    count = min(size, plan.slots)
+    primers = [span.stream.request.primer for span in spans]
+    codes = _packed(spans, primers, (size, num_codebooks))
+    return CodecInputs(codes, _segments(spans, count), _column([len(primer) for primer in primers], count))
+
+
+def _packed(spans: Sequence[Span], known: Sequence[np.ndarray], shape: tuple[int, int]) -> Any:
+    packed, start = np.full(shape, ON_DEVICE, np.int32), 0
+    for span, values in zip(spans, known, strict=True):
+        if span.position < len(values):
+            part = values[span.position : span.position + span.length]
+            packed[start : start + len(part)] = part
+        start += span.length
+    return packed
+
+
+def _segments(spans: Sequence[Span], count: int) -> Segments:
+    return Segments(
+        slot=_column([span.stream.slot for span in spans], count),
+        position=_column([span.position for span in spans], count),
+        length=_column([span.length for span in spans], count),
+    )
+
+
+def _column(values: Sequence[float], count: int, dtype: type = np.int32, padding: int = 0) -> Any:
+    column: np.ndarray = np.full(count, padding, dtype)
+    column[: len(values)] = values
+    return column

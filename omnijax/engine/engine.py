@@ -1,0 +1,143 @@
+"""The serving loop: a thread that keeps the device one step ahead of the results it hands out."""
+
+import atexit
+import logging
+import threading
+import time
+import weakref
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from omnijax.engine.device import Device
+from omnijax.engine.request import Request, Sink
+from omnijax.engine.scheduler import Scheduler, Span, Stream
+from omnijax.errors import EngineError, OverloadedError
+
+logger = logging.getLogger(__name__)
+
+
+class _Queued(NamedTuple):
+    """A round of steps that the device has been given."""
+
+    talker_spans: list[Span]
+    drawn: jax.Array | None
+    codec_spans: list[Span]
+    audio: jax.Array | None
+
+
+class Engine:
+    """Takes requests from any thread. Its own thread lives only while there is work, so it needs no closing."""
+
+    def __init__(self, device: Device, max_queue: int | None = None) -> None:
+        """Past `max_queue` requests waiting for a slot, `submit` refuses."""
+        self.device, self.plan, self.max_queue = device, device.plan, max_queue
+        self.scheduler = Scheduler(device.plan, device.frame_s)
+        self.healthy = True
+        self._lock = threading.Lock()
+        self._open: set[Stream] = set()
+        self._inbox: list[Stream] = []
+        self._thread: threading.Thread | None = None
+        _engines.add(self)
+
+    @property
+    def num_requests(self) -> int:
+        """Requests that are running or waiting."""
+        return len(self._open)
+
+    def submit(self, request: Request, sink: Sink, *, streamed: bool = True) -> Stream:
+        """Queues a request. Without `streamed` its audio comes in fewer, larger chunks."""
+        if not 0 < len(request.rows) <= self.plan.context_rows - request.max_frames + 1:
+            raise ValueError(f"the prompt and max_frames must fit into {self.plan.context_rows} rows")
+        stream = Stream(request, sink, streamed)
+        with self._lock:
+            if not self.healthy:
+                raise EngineError("the device failed and could not be set up again; restart the program")
+            if self.max_queue is not None and len(self._open) >= self.plan.slots + self.max_queue:
+                raise OverloadedError(f"all {self.plan.slots} slots are busy and {self.max_queue} requests are waiting")
+            self._open.add(stream)
+            self._inbox.append(stream)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="omnijax-engine", daemon=True)
+                self._thread.start()
+        return stream
+
+    def cancel_all(self) -> None:
+        """Ends every request without a last event, and waits for the device."""
+        with self._lock:
+            thread = self._thread
+            for stream in self._open:
+                stream.cancel()
+        if thread:
+            thread.join()
+
+    def _run(self) -> None:
+        queued = None
+        while self._take_inbox(idle=queued is None):
+            try:
+                queued, previous = self._queue_steps(), queued
+                if previous:
+                    self._hand_out(previous)
+            except Exception as error:
+                queued = None
+                self._recover(error)
+            self._announce_closed()
+
+    def _take_inbox(self, idle: bool) -> bool:
+        """False, and the thread is given up, when there is nothing left to do."""
+        with self._lock:
+            self.scheduler.waiting += self._inbox
+            self._inbox = []
+            if idle and not self._open:
+                self._thread = None
+            return self._thread is not None
+
+    def _queue_steps(self) -> _Queued | None:
+        now = time.monotonic()
+        talker_spans = self.scheduler.plan_talker(now)
+        drawn = self.device.run_talker(talker_spans) if talker_spans else None
+        codec_spans = self.scheduler.plan_codec(now)
+        audio = self.device.run_codec(codec_spans) if codec_spans else None
+        return _Queued(talker_spans, drawn, codec_spans, audio) if talker_spans or codec_spans else None
+
+    def _hand_out(self, queued: _Queued) -> None:
+        if queued.drawn is not None:
+            for span, result in zip(queued.talker_spans, np.asarray(queued.drawn), strict=False):
+                self.scheduler.on_frame(span, result[1:], bool(result[0]))
+        if queued.audio is not None:
+            audio, start, now = np.asarray(queued.audio), 0, time.monotonic()
+            for span in queued.codec_spans:
+                # A copy, or a slow listener's chunk would keep the whole batch alive.
+                self.scheduler.on_audio(span, audio[start : start + span.length].copy(), now)
+                start += span.length
+
+    def _announce_closed(self) -> None:
+        for stream, event in self.scheduler.take_closed():
+            with self._lock:
+                self._open.remove(stream)
+            try:
+                if event is not None:
+                    stream.sink(event)
+            except Exception:
+                logger.exception("A request's sink failed")
+
+    def _recover(self, cause: Exception) -> None:
+        logger.error("A step failed, and its requests are ended", exc_info=cause)
+        error = EngineError(f"a device step failed: {type(cause).__name__}: {str(cause)[:300]}")
+        self.scheduler.fail_running(error)
+        try:
+            self.device.reset()
+        except Exception:
+            logger.exception("The device state could not be made again")
+            self.healthy = False
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_engines() -> None:
+    """A thread that is still inside XLA when the interpreter shuts down would abort the process."""
+    for engine in list(_engines):
+        engine.cancel_all()

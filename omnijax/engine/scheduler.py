@@ -1,0 +1,204 @@
+"""Decides what each device step holds. Plain Python over plain data: it never touches the device.
+
+The host runs a step ahead, so a stream's counts include work whose result is not known yet. When
+a stream turns out to have stopped, whatever was queued for it after that point is ignored.
+"""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from omnijax.engine.plan import Plan
+from omnijax.engine.request import FinishReason, Generation, Request, Sink
+from omnijax.pallas_kernels import PAGE_ROWS
+
+MAX_CHUNK_FRAMES = 16
+WAITING_FRAMES = 64
+"""How many drawn frames a slot can hold until the codec takes them."""
+
+_DRY_MARGIN_S = 0.03
+_FIRST_AUDIO_ALLOWANCE_S = 0.1
+
+
+@dataclasses.dataclass(eq=False)
+class Stream:
+    """One request's progress. Only `cancel` may be called from another thread."""
+
+    request: Request
+    sink: Sink
+    streamed: bool  # someone is listening, so the first chunks are short
+    cancelled: bool = False
+    closed: bool = False
+    slot: int = -1
+    pages: list[int] = dataclasses.field(default_factory=list)
+    rows_queued: int = 0
+    frames_queued: int = 0
+    frames: list[np.ndarray] = dataclasses.field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    codec_position: int = 0  # frames queued for the codec, the primer included
+    frames_delivered: int = 0
+    dry_at: float = 0.0  # when a player that started on the first chunk runs out
+
+    def cancel(self) -> None:
+        """Frees the stream's slot within a step. An event already on its way may still arrive."""
+        self.cancelled = True
+
+    @property
+    def frames_waiting(self) -> int:
+        """Frames that the codec could take now."""
+        return len(self.request.primer) + self.frames_queued - self.codec_position
+
+
+class Span(NamedTuple):
+    """One stream's share of a step: `length` rows or frames from `position`."""
+
+    stream: Stream
+    position: int
+    length: int
+
+    @property
+    def frame_index(self) -> int:
+        """The frame that a talker span draws; negative while the prompt goes on."""
+        return self.position + self.length - len(self.stream.request.rows)
+
+
+class Scheduler:
+    """Admits in order of arrival, and then serves first the stream whose player is closest to running dry."""
+
+    def __init__(self, plan: Plan, frame_s: float | None) -> None:
+        """`frame_s` is a frame's duration, or None if there is no codec."""
+        self.plan, self._frame_s = plan, frame_s
+        self.waiting: collections.deque[Stream] = collections.deque()
+        self.running: list[Stream] = []  # oldest first
+        self.free_slots = list(reversed(range(plan.slots)))
+        self.free_pages = list(reversed(range(plan.pages)))
+        self._closed: list[tuple[Stream, Generation | Exception | None]] = []
+
+    def plan_talker(self, now: float) -> list[Span]:
+        """A row for every stream that is speaking, then as many prompt rows as still fit."""
+        self._drop_cancelled()
+        self._admit(now)
+        room, spans = self.plan.row_buckets[-1], []
+        ready = [stream for stream in self.running if self._can_talk(stream)]
+        for stream in sorted(ready, key=lambda stream: (stream.frames_queued == 0, stream.dry_at)):
+            length = min(room, max(len(stream.request.rows) - stream.rows_queued, 1))
+            if length and self._grow(stream, stream.rows_queued + length):
+                spans.append(span := Span(stream, stream.rows_queued, length))
+                stream.rows_queued += length
+                stream.frames_queued += span.frame_index >= 0
+                room -= length
+        return spans
+
+    def plan_codec(self, now: float) -> list[Span]:
+        """The waiting frames of every stream that needs a chunk, as far as they fit."""
+        room, spans = self.plan.frame_buckets[-1], []
+        due = [stream for stream in self.running if self._needs_chunk(stream, now)]
+        for stream in sorted(due, key=lambda stream: stream.dry_at):
+            if length := min(room, stream.frames_waiting):
+                spans.append(Span(stream, stream.codec_position, length))
+                stream.codec_position += length
+                room -= length
+        return spans
+
+    def on_frame(self, span: Span, frame: np.ndarray, stop: bool) -> None:
+        """Takes the result of a talker span."""
+        stream = span.stream
+        if stream.closed or stream.finish_reason or span.frame_index < 0:
+            return
+        if not stop:
+            stream.frames.append(frame)
+        if stop or len(stream.frames) == stream.request.max_frames:
+            stream.finish_reason = "stop" if stop else "length"
+            stream.frames_queued = len(stream.frames)
+            self._release_pages(stream)
+            self._close_if_done(stream)
+
+    def on_audio(self, span: Span, audio: np.ndarray, now: float) -> None:
+        """Takes a codec span's audio [frames, hop, channels]. The frames in it must have been reported first."""
+        stream = span.stream
+        first = span.position - len(stream.request.primer)
+        audio = audio[max(-first, 0) : max(len(stream.frames) - first, 0)]
+        if stream.closed or not len(audio):
+            return
+        started = stream.dry_at if stream.frames_delivered else now
+        stream.dry_at = max(started, now) + len(audio) * (self._frame_s or 0)
+        stream.frames_delivered += len(audio)
+        stream.sink(audio.reshape(-1, audio.shape[-1]))
+        self._close_if_done(stream)
+
+    def fail_running(self, error: Exception) -> None:
+        """Ends every stream that has state on the device."""
+        for stream in list(self.running):
+            self._close(stream, error)
+
+    def take_closed(self) -> list[tuple[Stream, Generation | Exception | None]]:
+        """The streams that ended since the last call, each with its last event; None if it was cancelled."""
+        closed, self._closed = self._closed, []
+        return closed
+
+    def _drop_cancelled(self) -> None:
+        for stream in [stream for stream in (*self.waiting, *self.running) if stream.cancelled]:
+            self._close(stream, None)
+
+    def _admit(self, now: float) -> None:
+        while self.waiting and self.free_slots:
+            stream = self.waiting[0]
+            # A spare page for each stream that is speaking keeps newcomers from starving them.
+            if not self._grow(stream, len(stream.request.rows), spare=sum(bool(s.pages) for s in self.running)):
+                return
+            stream.slot, stream.dry_at = self.free_slots.pop(), now + _FIRST_AUDIO_ALLOWANCE_S
+            self.running.append(self.waiting.popleft())
+
+    def _grow(self, stream: Stream, rows: int, spare: int = 0) -> bool:
+        """Gives the stream pages for `rows`, if that leaves the oldest stream enough to reach a full context.
+
+        So the oldest can always finish, and what it frees lets the next one finish: no deadlock, and no eviction.
+        """
+        missing = -(-rows // PAGE_ROWS) - len(stream.pages)
+        if missing <= 0:
+            return True
+        oldest = next((other for other in self.running if other.pages), stream)
+        reserved = 0 if oldest is stream else self.plan.context_pages - len(oldest.pages) + spare
+        if len(self.free_pages) - missing < reserved:
+            return False
+        stream.pages += [self.free_pages.pop() for _ in range(missing)]
+        return True
+
+    def _can_talk(self, stream: Stream) -> bool:
+        undecoded = min(stream.frames_waiting, stream.frames_queued) if self._frame_s else 0
+        unfinished = not stream.finish_reason and stream.frames_queued < stream.request.max_frames
+        return unfinished and undecoded < WAITING_FRAMES
+
+    def _needs_chunk(self, stream: Stream, now: float) -> bool:
+        if not self._frame_s or not stream.frames_queued or stream.frames_waiting <= 0:
+            return False
+        decoded = stream.codec_position - len(stream.request.primer)
+        if decoded < 0 or not self._can_talk(stream):
+            return True
+        if not stream.streamed:
+            return stream.frames_waiting >= MAX_CHUNK_FRAMES
+        # Chunks of 1, 2, 4 ... frames: each may take as long to make as all those before it take to play.
+        running_dry = stream.frames_delivered == decoded and stream.dry_at - now < _DRY_MARGIN_S
+        return running_dry or stream.frames_waiting >= min(decoded + 1, MAX_CHUNK_FRAMES)
+
+    def _close_if_done(self, stream: Stream) -> None:
+        if stream.finish_reason and (not self._frame_s or stream.frames_delivered == len(stream.frames)):
+            frames = np.array(stream.frames, np.int32).reshape(-1, stream.request.primer.shape[1])
+            self._close(stream, Generation(frames, stream.finish_reason))
+
+    def _close(self, stream: Stream, event: Generation | Exception | None) -> None:
+        # Steps still queued for this slot run before any step of its next owner, so it can be reused at once.
+        stream.closed = True
+        self._release_pages(stream)
+        if stream.slot < 0:
+            self.waiting.remove(stream)
+        else:
+            self.running.remove(stream)
+            self.free_slots.append(stream.slot)
+        self._closed.append((stream, event))
+
+    def _release_pages(self, stream: Stream) -> None:
+        self.free_pages += stream.pages
+        stream.pages = []

@@ -1,0 +1,126 @@
+"""Puts a model together: finds its files, plans its memory, loads its weights and starts its engine."""
+
+import logging
+import os
+from pathlib import Path
+
+import jax
+from jax.typing import DTypeLike
+
+from omnijax import runtime
+from omnijax.api import Talker, TextToSpeech
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.convert.families import check_pair, checked_table
+from omnijax.convert.sources import Source, open_model, open_source, part_of
+from omnijax.engine.codec import Codec
+from omnijax.engine.device import Device
+from omnijax.engine.engine import Engine
+from omnijax.engine.plan import Plan, make_plan
+from omnijax.errors import CheckpointError, InputError
+from omnijax.models.interfaces import TalkerModel
+from omnijax.options import checked_options
+from omnijax.pallas_kernels.dispatch import why_no_kernels
+from omnijax.prompting import RequestMaker
+from omnijax.text.families import PROMPT_BUILDERS
+from omnijax.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_CPU_STREAMS, _GPU_STREAMS, _GPU_SERVER_STREAMS = 8, 32, 256
+
+
+def load(
+    model: Source | None = None,
+    codec: Source | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    max_streams: int | None = None,
+    for_server: bool = False,
+) -> TextToSpeech:
+    """Loads a talker and its codec. Programs compile as they are first used, and stay in a cache on disk.
+
+    Args:
+        model: An alias ("demo", "local"), a hub id, or a published or converted folder. "demo" by default.
+        codec: The same, in place of the codec that the model names.
+        dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
+        max_streams: How many requests run at once. By default as many as fit, up to 8 on a CPU and 32 on a GPU.
+        for_server: Raises that 32 to 256, and has the device round the audio to 16 bits.
+    """
+    if model is None:
+        model = "demo"
+        logger.warning("Using the small built-in demo voice. For MOSS-TTS, choose the model `local` (-m local).")
+    dtype = runtime.resolve_dtype(dtype)
+    parts = open_model(model, codec)
+    talker_files, codec_files = part_of(parts, "talker", model), parts["codec"]
+    check_pair(talker_files, codec_files)
+    talker_table, codec_table = checked_table(talker_files), checked_table(codec_files)
+    plan = make_plan(
+        talker_table.abstract(dtype),
+        codec_table.abstract(dtype),
+        runtime.free_bytes(),
+        max_streams=_streams(max_streams, _GPU_SERVER_STREAMS if for_server else _GPU_STREAMS),
+        gpu=runtime.on_gpu(),
+        exact=max_streams is not None,
+    )
+    requests = _request_maker(talker_files, talker_table.abstract(dtype), plan)
+    _announce(plan, dtype)
+    runtime.enable_compilation_cache()
+    talker, codec_model = talker_table.load(talker_files, dtype), codec_table.load(codec_files, dtype)
+    engine = Engine(Device(talker, codec_model, plan, pcm16=for_server))
+    return TextToSpeech(_served_name(model), talker, Codec(codec_model), requests, engine)
+
+
+def load_talker(path: Source, dtype: DTypeLike | None = "float32", *, max_streams: int = 1) -> Talker:
+    """Loads a talker alone. Its codec is neither opened nor downloaded."""
+    dtype = runtime.resolve_dtype(dtype)
+    files = part_of(open_source(path), "talker", path)
+    table = checked_table(files)
+    streams = _streams(max_streams, 1)
+    plan = make_plan(table.abstract(dtype), None, runtime.free_bytes(), max_streams=streams, gpu=runtime.on_gpu())
+    requests = _request_maker(files, table.abstract(dtype), plan)
+    runtime.enable_compilation_cache()
+    model = table.load(files, dtype)
+    return Talker(model, requests, Engine(Device(model, None, plan)))
+
+
+def load_codec(path: Source, dtype: DTypeLike | None = "float32") -> Codec:
+    """Loads a codec, or the codec of a talker."""
+    dtype = runtime.resolve_dtype(dtype)
+    files = open_model(path)["codec"]
+    runtime.enable_compilation_cache()
+    return Codec(checked_table(files).load(files, dtype))
+
+
+def _streams(asked: int | None, on_a_gpu: int) -> int:
+    if asked is None:
+        return on_a_gpu if runtime.on_gpu() else _CPU_STREAMS
+    if not isinstance(asked, int) or asked < 1:
+        raise InputError(f"max_streams must be a whole number, 1 or more, not {asked!r}", "max_streams")
+    return asked
+
+
+def _request_maker(files: Checkpoint, model: TalkerModel, plan: Plan) -> RequestMaker:
+    tokenizer = Tokenizer(files.file("tokenizer.json"))
+    generation = files.optional_settings("generation_config.json")
+    names = ("temperature", "top_k", "top_p", "repetition_penalty")
+    try:
+        prompts = PROMPT_BUILDERS[files.config.get("model_type")](model, tokenizer)
+        defaults = checked_options({name: generation.get(f"audio_{name}") for name in names})
+    except ValueError as error:
+        raise CheckpointError(f"{files.name}: {error}") from None
+    max_text_chars = generation.integer("max_text_chars", default=0, least=0)
+    return RequestMaker(prompts, defaults, min(plan.context_rows, model.max_rows), max_text_chars)
+
+
+def _served_name(model: Source) -> str:
+    """An alias or a hub id as it is; of a folder only its name, since clients have no use for the path."""
+    return Path(model).resolve().name if os.path.isdir(os.path.expanduser(model)) else os.fspath(model)
+
+
+def _announce(plan: Plan, dtype: DTypeLike) -> None:
+    reason = why_no_kernels()
+    attention = f"plain JAX attention, since {reason}" if reason else "Mosaic GPU kernels"
+    # On a GPU the plain paths are far slower, which a user should hear about.
+    level = logging.WARNING if reason and runtime.on_gpu() else logging.INFO
+    logger.log(level, "%s, %s, %s", jax.local_devices()[0].device_kind, dtype, attention)
+    logger.info("%d slots, %d cache pages, at most %d rows a request", plan.slots, plan.pages, plan.context_rows)

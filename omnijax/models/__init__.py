@@ -1,0 +1,1 @@
+"""Flax NNX modules. They hold weights and mathematics; all state is passed in and returned."""

@@ -1,0 +1,81 @@
+"""What the engine knows about a talker and a codec. A new family implements these and changes no engine code."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from omnijax.models.sampling import Sampling
+from omnijax.models.transformer import PagedTransformer
+from omnijax.pallas_kernels import Segments
+
+State = Any
+"""A pytree of arrays with room for every slot. Only the module that made it looks inside."""
+
+
+class Drawn(NamedTuple):
+    """What a frame head decides for each stream."""
+
+    row: jax.Array  # [streams, 1 + Q]: the backbone's next input
+    frame: jax.Array  # [streams, Q]
+    stop: jax.Array  # [streams]: if true the stream has ended, and row and frame mean nothing
+
+
+class TalkerModel(nnx.Module, abc.ABC):
+    """Rows in, frames out: an embedding, a backbone and a frame head."""
+
+    backbone: PagedTransformer
+    num_codebooks: int
+    codebook_size: int
+    max_rows: int
+
+    @abc.abstractmethod
+    def embed(self, rows: jax.Array) -> jax.Array:
+        """Rows [rows, 1 + Q] to the backbone's input [rows, width]."""
+
+    @abc.abstractmethod
+    def empty_history(self, slots: int) -> State:
+        """What the frame head keeps between frames; every array has the slot axis first."""
+
+    @abc.abstractmethod
+    def draw_frame(self, hidden: jax.Array, history: State, sampling: Sampling) -> tuple[Drawn, State]:
+        """The frame head, over hidden [streams, width]. At frame 0 it must ignore the history it is given."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CodecFormat:
+    """The sizes of a codec's two ends."""
+
+    sample_rate: int
+    channels: int
+    hop: int  # samples per channel in a frame
+    num_codebooks: int
+    codebook_size: int
+
+
+class CodecModel(nnx.Module, abc.ABC):
+    """A causal codec over packed frames, with one state per slot.
+
+    Segments count frames. One that starts at position 0 ignores what its slot held, and the result
+    does not depend on how a stream is cut into calls.
+    """
+
+    format: CodecFormat
+
+    @abc.abstractmethod
+    def empty_encoder_state(self, slots: int) -> State:
+        """The state that `encode` takes."""
+
+    @abc.abstractmethod
+    def empty_decoder_state(self, slots: int) -> State:
+        """The state that `decode` takes."""
+
+    @abc.abstractmethod
+    def encode(self, audio: jax.Array, state: State, segments: Segments) -> tuple[jax.Array, State]:
+        """Audio [frames, hop, channels] to the codes of every codebook, [frames, num_codebooks]."""
+
+    @abc.abstractmethod
+    def decode(self, codes: jax.Array, state: State, segments: Segments) -> tuple[jax.Array, State]:
+        """Codes [frames, n] of the first n codebooks to float32 audio [frames, hop, channels]."""

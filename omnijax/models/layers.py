@@ -1,0 +1,82 @@
+"""The smallest modules, and how their parameters are made.
+
+Matrices have the model's dtype. Vectors (norms, biases, scales) and the residual stream are float32
+whatever that is: it costs little and keeps bfloat16 closer to the float32 result.
+"""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+NormKind = Literal["rms", "layer"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Init:
+    """Makes parameters: random ones from `rngs`, or without it just their shapes, for a checkpoint to fill."""
+
+    dtype: DTypeLike
+    rngs: nnx.Rngs | None = None
+    stack: tuple[int, ...] = ()
+
+    def stacked(self, count: int) -> "Init":
+        """Gives every parameter a leading axis, so that one module holds `count` layers."""
+        return dataclasses.replace(self, stack=(*self.stack, count))
+
+    def in_float32(self) -> "Init":
+        """For parts that stay in float32 in a bfloat16 model."""
+        return dataclasses.replace(self, dtype=jnp.float32)
+
+    def matrix(self, *shape: int) -> nnx.Param:
+        """A parameter [..., out, in]."""
+        shape = (*self.stack, *shape)
+        if self.rngs is None:
+            return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype))
+        return nnx.Param((jax.random.normal(self.rngs.params(), shape) * shape[-1] ** -0.5).astype(self.dtype))
+
+    def vector(self, size: int, value: float) -> nnx.Param:
+        """A float32 parameter that starts at `value`."""
+        shape = (*self.stack, size)
+        if self.rngs is None:
+            return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+        return nnx.Param(jnp.full(shape, value, jnp.float32))
+
+
+def project(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+    """x [..., in] times weight [out, in], in the weight's precision. Float32 means float32, never TF32."""
+    precision = "highest" if weight.dtype == jnp.float32 else None
+    return jnp.einsum(
+        "...i,oi->...o", x.astype(weight.dtype), weight, precision=precision, preferred_element_type=out_dtype
+    )
+
+
+class Linear(nnx.Module):
+    """Keeps PyTorch's [out, in] layout, so that loading never transposes."""
+
+    def __init__(self, inputs: int, outputs: int, init: Init, *, bias: bool = False) -> None:
+        self.weight = init.matrix(outputs, inputs)
+        self.bias = init.vector(outputs, 0.0) if bias else None
+
+    def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+        y = project(x, self.weight[...], out_dtype)
+        return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
+
+
+class Norm(nnx.Module):
+    """RMS norm, or layer norm with a bias, over the last axis. Returns float32."""
+
+    def __init__(self, size: int, kind: NormKind, eps: float, init: Init) -> None:
+        self.eps = eps
+        self.weight = init.vector(size, 1.0)
+        self.bias = init.vector(size, 0.0) if kind == "layer" else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        if self.bias is not None:
+            x -= x.mean(axis=-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * self.weight[...]
+        return x if self.bias is None else x + self.bias[...]

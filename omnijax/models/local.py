@@ -1,0 +1,103 @@
+"""The Local talker (MOSS-TTS-Local-Transformer-v1.5): a Qwen3 backbone, and a depth transformer for each frame."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from omnijax.models.interfaces import Drawn, TalkerModel
+from omnijax.models.layers import Init, Linear, project
+from omnijax.models.sampling import Sampling, draw, draw_code, temper
+from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LocalTokens:
+    """The ids that frame a prompt."""
+
+    turn_start: int
+    turn_end: int
+    audio_start: int
+    audio_end: int
+    user_slot: int  # the text id of a reference's rows
+    assistant_slot: int  # the text id of spoken rows
+    audio_pad: int  # the code in a text row; it has no row in the tables
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LocalConfig:
+    """Every size of a Local talker."""
+
+    backbone: TransformerConfig
+    depth: TransformerConfig
+    tokens: LocalTokens
+    vocab_size: int
+    num_codebooks: int
+    codebook_size: int
+    max_rows: int
+    tied_heads: bool
+
+
+class DepthPass(NamedTuple):
+    """One frame's way through the depth transformer."""
+
+    codes: jax.Array  # [streams, Q]
+    logits: jax.Array  # [streams, Q, codebook size]
+    outputs: jax.Array  # [streams, Q, width]
+    stop_logits: jax.Array  # [streams, 2]: go on, stop
+
+
+class LocalTalker(TalkerModel):
+    """Draws the stop decision and then the codes of a frame, one after another."""
+
+    def __init__(self, config: LocalConfig, init: Init) -> None:
+        self.config = config
+        self.num_codebooks, self.codebook_size = config.num_codebooks, config.codebook_size
+        self.max_rows = config.max_rows
+        width = config.backbone.width
+        self.text_table = init.matrix(config.vocab_size, width)
+        self.audio_tables = init.matrix(config.num_codebooks, config.codebook_size, width)
+        self.audio_heads = None if config.tied_heads else init.matrix(config.num_codebooks, config.codebook_size, width)
+        self.backbone = PagedTransformer(config.backbone, init)
+        self.depth = DepthTransformer(config.depth, init)
+        self.stop_head = Linear(width, 2, init)
+
+    def embed(self, rows: jax.Array) -> jax.Array:
+        codes = rows[:, 1:]
+        audio = self.audio_tables[...][jnp.arange(self.num_codebooks), codes]
+        audio = jnp.where((codes != self.config.tokens.audio_pad)[..., None], audio, 0)
+        return self.text_table[...][rows[:, 0]] + audio.sum(axis=1, dtype=jnp.float32)
+
+    def empty_history(self, slots: int) -> jax.Array:
+        """Which codes each codebook has produced, for the repetition penalty."""
+        return jnp.zeros((slots, self.num_codebooks, self.codebook_size), bool)
+
+    def draw_frame(self, hidden: jax.Array, history: jax.Array, sampling: Sampling) -> tuple[Drawn, jax.Array]:
+        seen = history & (sampling.frame_index > 0)[:, None, None]
+        stop_noise, noise = jnp.split(sampling.noise(2 + self.num_codebooks * self.codebook_size), [2], axis=1)
+        noise = noise.reshape(seen.shape)
+        frame = self.run_depth(hidden, lambda k, logits: draw_code(logits, seen[:, k], sampling, noise[:, k]))
+        stop = draw(temper(frame.stop_logits, sampling.stop_temperature), sampling.stop_temperature, stop_noise)
+        row = jnp.pad(frame.codes, ((0, 0), (1, 0)), constant_values=self.config.tokens.assistant_slot)
+        return Drawn(row, frame.codes, stop == 1), seen | jax.nn.one_hot(frame.codes, self.codebook_size, dtype=bool)
+
+    @jax.named_scope("depth")
+    def run_depth(self, hidden: jax.Array, choose: Callable[[jax.Array, jax.Array], jax.Array]) -> DepthPass:
+        """Runs one frame from hidden [streams, width]. `choose(k, logits)` gives the codes of codebook k."""
+        tables = self.audio_tables[...]
+        heads = tables if self.audio_heads is None else self.audio_heads[...]
+
+        def step(
+            carry: tuple[jax.Array, jax.Array], k: jax.Array
+        ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, ...]]:
+            output, cache = self.depth(*carry, k)
+            logits = project(output, heads[k], jnp.float32)
+            code = choose(k, logits)
+            return (tables[k, code].astype(jnp.float32), cache), (code, logits, output)
+
+        start = (hidden, self.depth.empty_cache(self.num_codebooks, len(hidden)))
+        _, steps = jax.lax.scan(step, start, jnp.arange(self.num_codebooks))
+        codes, logits, outputs = (x.swapaxes(0, 1) for x in steps)
+        return DepthPass(codes, logits, outputs, self.stop_head(outputs[:, 0], jnp.float32))

@@ -1,0 +1,64 @@
+"""Draws tokens on the device. Every setting is data with one value per stream, so none causes a compilation."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Sampling(NamedTuple):
+    """How each stream draws its next frame; every field is [streams]. A temperature of 0 means greedy."""
+
+    temperature: jax.Array
+    top_k: jax.Array  # 0 keeps everything
+    top_p: jax.Array
+    repetition_penalty: jax.Array
+    stop_temperature: jax.Array
+    seed_high: jax.Array  # uint32
+    seed_low: jax.Array
+    frame_index: jax.Array
+
+    def noise(self, size: int) -> jax.Array:
+        """Gumbel noise [streams, size] that depends only on each stream's seed and frame index."""
+
+        def for_stream(seed: jax.Array, frame_index: jax.Array) -> jax.Array:
+            key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+            return jax.random.gumbel(jax.random.fold_in(key, frame_index), (size,))
+
+        return jax.vmap(for_stream)(jnp.stack([self.seed_high, self.seed_low], axis=1), self.frame_index)
+
+
+def penalise(logits: jax.Array, seen: jax.Array, penalty: jax.Array) -> jax.Array:
+    """Applies each stream's repetition penalty to logits [streams, size] where `seen`."""
+    penalty = penalty[:, None]
+    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def temper(logits: jax.Array, temperature: jax.Array) -> jax.Array:
+    """Divides by the temperature, after a shift that keeps tiny temperatures from overflowing."""
+    return (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)[:, None]
+
+
+def truncate(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
+    """Sets to -inf what top-k, then top-p, drop. Ties with the k-th best stay; top-p takes ties in index order."""
+    size = logits.shape[-1]
+    ranked = -jnp.sort(-logits, axis=-1, stable=False)
+    kth = jnp.take_along_axis(ranked, jnp.where(top_k > 0, jnp.minimum(top_k, size), size)[:, None] - 1, axis=-1)
+    probabilities = jax.nn.softmax(ranked, axis=-1, where=ranked >= kth)
+    mass_before = jnp.cumsum(probabilities, axis=-1) - probabilities
+    kept = (ranked >= kth) & ((mass_before <= top_p[:, None]) | (top_p[:, None] >= 1))
+    lowest = jnp.min(ranked, axis=-1, where=kept, initial=jnp.inf, keepdims=True)
+    ties_kept = jnp.sum(kept & (ranked == lowest), axis=-1, keepdims=True)
+    tied = logits == lowest
+    return jnp.where((logits > lowest) | (tied & (jnp.cumsum(tied, axis=-1) <= ties_kept)), logits, -jnp.inf)
+
+
+def draw(tempered: jax.Array, temperature: jax.Array, noise: jax.Array) -> jax.Array:
+    """A sample from softmax(tempered) for each stream; the best entry where the temperature is 0."""
+    return jnp.argmax(tempered + jnp.where(temperature[:, None] > 0, noise, 0), axis=-1)
+
+
+def draw_code(logits: jax.Array, seen: jax.Array, sampling: Sampling, noise: jax.Array) -> jax.Array:
+    """The whole chain for one codebook: penalty, temperature, top-k, top-p, draw."""
+    tempered = temper(penalise(logits, seen, sampling.repetition_penalty), sampling.temperature)
+    return draw(truncate(tempered, sampling.top_k, sampling.top_p), sampling.temperature, noise)

@@ -1,0 +1,170 @@
+"""The one transformer. Backbone, depth model and codec stages are configurations of it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from omnijax.models.layers import Init, Linear, Norm, NormKind
+from omnijax.pallas_kernels import (
+    Segments,
+    frame_attention,
+    frame_cache,
+    pack,
+    paged_attention,
+    paged_cache,
+    ring_attention,
+    ring_cache,
+    rope_angles,
+    rotate,
+)
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+"""(query, key, value, cache, layer) -> (result, cache). It applies the position embedding."""
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: x * (1 + jax.lax.erf(x * 0.5**0.5)) / 2,
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    """A stack of pre-norm layers with rotary positions."""
+
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn_width: int
+    activation: str
+    norm: NormKind
+    norm_eps: float
+    rope_base: float
+    gated: bool = False
+    bias: bool = False
+    qk_norm: bool = False
+    layer_scale: bool = False
+    final_norm: bool = False
+
+
+class Layer(nnx.Module):
+    """Attention, then a feed-forward network, each added to the residual stream."""
+
+    def __init__(self, config: TransformerConfig, init: Init) -> None:
+        self.config = c = config
+        self.attention_norm = Norm(c.width, c.norm, c.norm_eps, init)
+        self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, init, bias=c.bias)
+        self.query_norm = Norm(c.head_dim, c.norm, c.norm_eps, init) if c.qk_norm else None
+        self.key_norm = Norm(c.head_dim, c.norm, c.norm_eps, init) if c.qk_norm else None
+        self.out = Linear(c.heads * c.head_dim, c.width, init, bias=c.bias)
+        self.attention_scale = init.vector(c.width, 0.01) if c.layer_scale else None
+        self.ffn_norm = Norm(c.width, c.norm, c.norm_eps, init)
+        self.up = Linear(c.width, c.ffn_width * (2 if c.gated else 1), init, bias=c.bias)
+        self.down = Linear(c.ffn_width, c.width, init, bias=c.bias)
+        self.ffn_scale = init.vector(c.width, 0.01) if c.layer_scale else None
+
+    def __call__(self, x: jax.Array, cache: jax.Array, index: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
+        c = self.config
+        with jax.named_scope("attention"):
+            qkv = self.qkv(self.attention_norm(x)).reshape(len(x), -1, c.head_dim)
+            query, key, value = jnp.split(qkv, [c.heads, c.heads + c.kv_heads], axis=1)
+            if self.query_norm is not None and self.key_norm is not None:
+                query, key = self.query_norm(query), self.key_norm(key)
+            attended, cache = attend(query, key, value, cache, index)
+            x += _scaled(self.out(attended.reshape(len(x), -1)), self.attention_scale)
+        with jax.named_scope("ffn"):
+            hidden = self.up(self.ffn_norm(x)).astype(jnp.float32)
+            if c.gated:
+                gate, linear = jnp.split(hidden, 2, axis=-1)
+                hidden = ACTIVATIONS[c.activation](gate) * linear
+            else:
+                hidden = ACTIVATIONS[c.activation](hidden)
+            x += _scaled(self.down(hidden), self.ffn_scale)
+        return x, cache
+
+
+class Transformer(nnx.Module):
+    """Runs rows [rows, width] through the layers. Subclasses say which keys a row attends to."""
+
+    def __init__(self, config: TransformerConfig, init: Init) -> None:
+        self.config = config
+        self.dtype = jnp.dtype(init.dtype)
+        self.layers = Layer(config, init.stacked(config.layers))
+        self.norm = Norm(config.width, config.norm, config.norm_eps, init) if config.final_norm else None
+
+    def _run(self, x: jax.Array, cache: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
+        # A scan compiles once for all layers, and runs as fast as unrolling them.
+        def run_layer(
+            carry: tuple[jax.Array, jax.Array], step: tuple[Layer, jax.Array]
+        ) -> tuple[tuple[jax.Array, jax.Array], None]:
+            layer, index = step
+            return layer(*carry, index, attend), None
+
+        steps = (self.layers, jnp.arange(self.config.layers))
+        (x, cache), _ = jax.lax.scan(run_layer, (x.astype(jnp.float32), cache), steps)
+        return (x if self.norm is None else self.norm(x)), cache
+
+    def _rotated(self, positions: jax.Array, kernel: Attend) -> Attend:
+        angles = rope_angles(positions, self.config.head_dim, self.config.rope_base)
+
+        def attend(query: jax.Array, key: jax.Array, *rest: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return kernel(rotate(query, *angles).astype(self.dtype), rotate(key, *angles).astype(self.dtype), *rest)
+
+        return attend
+
+
+class PagedTransformer(Transformer):
+    """Each row sees its whole stream so far: a talker's backbone."""
+
+    def empty_cache(self, pages: int) -> jax.Array:
+        """A pool of `pages` pages, shared by all streams."""
+        return paged_cache(self.config.layers, pages, self.config.kv_heads * self.config.head_dim, self.dtype)
+
+    def __call__(
+        self, x: jax.Array, cache: jax.Array, segments: Segments, page_table: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        packing = pack(segments, len(x), group=self.config.heads // self.config.kv_heads)
+        kernel = functools.partial(paged_attention, packing=packing, page_table=page_table)
+        return self._run(x, cache, self._rotated(packing.rows.position, kernel))
+
+
+class WindowedTransformer(Transformer):
+    """Each row sees the last `window` rows of its stream, itself included: a codec's stage."""
+
+    def __init__(self, config: TransformerConfig, window: int, init: Init) -> None:
+        super().__init__(config, init)
+        self.window = window
+
+    def empty_cache(self, slots: int) -> jax.Array:
+        """One ring for each slot."""
+        c = self.config
+        return ring_cache(c.layers, slots, self.window, c.heads * c.head_dim, self.dtype)
+
+    def __call__(self, x: jax.Array, cache: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
+        packing = pack(segments, len(x))
+        kernel = functools.partial(ring_attention, packing=packing, window=self.window)
+        return self._run(x, cache, self._rotated(packing.rows.position, kernel))
+
+
+class DepthTransformer(Transformer):
+    """Takes one row per stream, all at one position, and sees only the current frame."""
+
+    def empty_cache(self, positions: int, streams: int) -> jax.Array:
+        """Room for one frame of each stream."""
+        c = self.config
+        return frame_cache(c.layers, positions, streams, c.heads, c.head_dim, self.dtype)
+
+    def __call__(self, x: jax.Array, cache: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        kernel = functools.partial(frame_attention, position=position, rope_base=self.config.rope_base)
+        return self._run(x, cache, kernel)
+
+
+def _scaled(x: jax.Array, scale: nnx.Param | None) -> jax.Array:
+    return x if scale is None else x * scale[...]

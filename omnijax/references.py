@@ -1,0 +1,82 @@
+"""Turns reference clips into codes, and remembers them by the audio's content."""
+
+import collections
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from omnijax.audio.reading import decode_clip, prepare_reference, to_float
+from omnijax.engine.codec import Codec
+from omnijax.errors import InputError
+
+Clip = str | os.PathLike[str] | bytes | tuple[np.ndarray, int]
+"""A file's path, a file's bytes, or (samples [channels, samples] or [samples], sample rate)."""
+
+_MAX_CACHED_FRAMES = 500_000  # 11 hours of references, in about 24 MB
+_MAX_CHANNELS = 16
+
+
+class References:
+    """A cache of codes in front of a codec's encoder. A path is read every time, since its file may have changed."""
+
+    def __init__(self, codec: Codec, num_codebooks: int, *, level: bool) -> None:
+        self._codec, self._num_codebooks, self._level = codec, num_codebooks, level
+        self._cache: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
+        self._cached_frames = 0
+        self._lock = threading.Lock()
+        # The memory plan has room for one encoder state.
+        self._encoding = threading.Lock()
+
+    def codes(self, clip: Clip) -> np.ndarray:
+        """The clip's codes [frames, Q]."""
+        key, decode = _identify(clip)
+        if (codes := self._cached(key)) is not None:
+            return codes
+        codec = self._codec
+        audio = prepare_reference(*decode(), codec.sample_rate, codec.channels, level=self._level)
+        if audio.shape[1] < codec.hop:
+            frame_ms = 1000 * codec.hop // codec.sample_rate
+            raise InputError(f"the reference is shorter than a frame ({frame_ms} ms); 3 to 30 s works best", "ref_audio")
+        with self._encoding:
+            if (codes := self._cached(key)) is None:
+                codes = codec.encode(audio, self._num_codebooks).copy()
+                self._remember(key, codes)
+        return codes
+
+    def _cached(self, key: bytes) -> np.ndarray | None:
+        with self._lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+            return self._cache.get(key)
+
+    def _remember(self, key: bytes, codes: np.ndarray) -> None:
+        codes.flags.writeable = False
+        with self._lock:
+            self._cache[key] = codes
+            self._cached_frames += len(codes)
+            while self._cached_frames > _MAX_CACHED_FRAMES:
+                self._cached_frames -= len(self._cache.popitem(last=False)[1])
+
+
+def _identify(clip: Clip) -> tuple[bytes, Callable[[], tuple[np.ndarray, int]]]:
+    """A digest of the clip's content, and a function that gives its samples and rate."""
+    if isinstance(clip, str | os.PathLike):
+        try:
+            clip = Path(os.path.expanduser(clip)).read_bytes()
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise InputError(f"cannot read the reference {os.fspath(clip)!r:.200}: {reason}", "ref_audio") from None
+    if isinstance(clip, bytes):
+        data = clip
+        return b"file" + hashlib.sha256(data).digest(), lambda: decode_clip(data)
+    if not (isinstance(clip, tuple) and len(clip) == 2 and isinstance(clip[1], int | np.integer)):
+        raise InputError("ref_audio must be a path, a file's bytes, or (samples, sample rate)", "ref_audio")
+    samples, rate = np.atleast_2d(np.asarray(clip[0])), int(clip[1])
+    if samples.ndim != 2 or not 1 <= len(samples) <= _MAX_CHANNELS or samples.dtype.kind not in "fiu":
+        raise InputError(f"reference samples must be [channels, samples], not {list(samples.shape)}", "ref_audio")
+    samples = np.ascontiguousarray(to_float(samples))
+    return f"{rate} {samples.shape}".encode() + hashlib.sha256(samples.data).digest(), lambda: (samples, rate)

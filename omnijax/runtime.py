@@ -1,0 +1,91 @@
+"""The process's device: its default precision, its free memory and the compilation cache."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from omnijax.errors import InputError
+
+# Left to the driver for what lives outside JAX's pool: loaded programs, CUDA graphs and library workspaces.
+_DRIVER_BYTES = 3 << 30
+
+
+def on_gpu() -> bool:
+    """Whether JAX computes on a GPU."""
+    return jax.default_backend() == "gpu"
+
+
+def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:
+    """bfloat16 on a GPU and float32 on a CPU, unless `dtype` says otherwise."""
+    if dtype is None:
+        return jnp.dtype(jnp.bfloat16 if on_gpu() else jnp.float32)
+    for supported in (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16)):
+        if dtype == supported.name if isinstance(dtype, str) else supported == dtype:
+            return supported
+    raise InputError(f"dtype must be float32 or bfloat16, not {dtype!r}", "dtype")
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has set up JAX's cache already."""
+    if jax.config.jax_compilation_cache_dir:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "omnijax" / "jax"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:  # A read-only home only makes starts slower.
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def claim_free_gpu_memory() -> None:
+    """Sizes JAX's pool to what is free on the card, not to 75% of its total. Must come before JAX's first use."""
+    chosen = {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys()
+    if not chosen and os.environ.get("JAX_PLATFORMS") != "cpu" and (memory := _driver_memory(0)):
+        free, total = memory
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{max(free - _DRIVER_BYTES, free / 2) / total:.3f}"
+
+
+def free_bytes() -> int:
+    """How much more JAX can allocate on its default device."""
+    device = jax.local_devices()[0]
+    if not (stats := device.memory_stats()):
+        return _free_host_bytes()
+    limit = stats["bytes_limit"]
+    if memory := _driver_memory(device.local_hardware_id):
+        # Other processes may hold part of what JAX believes it can grow into.
+        limit = min(limit, stats.get("pool_bytes", 0) + max(memory[0] - _DRIVER_BYTES // 2, 0))
+    return limit - stats["bytes_in_use"]
+
+
+def _driver_memory(ordinal: int) -> tuple[int, int] | None:
+    """(free, total) bytes as the CUDA driver sees them; None without a driver or a card."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, context, free, total = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    # The primary context is the one that JAX uses, so retaining it costs no memory.
+    failed = (
+        cuda.cuInit(0)
+        or cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+        or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        or cuda.cuCtxPushCurrent_v2(context)
+        or cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        or cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
+    )
+    return None if failed else (free.value, total.value)
+
+
+def _free_host_bytes() -> int:
+    meminfo = Path("/proc/meminfo")
+    if meminfo.exists() and (available := re.search(r"MemAvailable:\s*(\d+)", meminfo.read_text())):
+        return int(available[1]) * 1024
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 1 << 62
