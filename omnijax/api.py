@@ -124,8 +124,9 @@ class TextToSpeech:
         self.codec.encode(np.zeros((self.channels, self.codec.hop), np.float32))
 
     def _collect(self, events: Iterator[np.ndarray | Generation], seed: int) -> Speech:
-        *chunks, last = events
-        assert isinstance(last, Generation)
+        chunks = []
+        while isinstance(last := next(events), np.ndarray):
+            chunks.append(last)
         audio = _planar(np.concatenate(chunks)) if chunks else np.zeros((self.channels, 0), np.float32)
         return Speech(audio, self.sample_rate, last.frames, last.finish_reason, seed)
 

@@ -17,7 +17,9 @@ _CHARACTERS_IN_A_NOTICE = 20
 class RequestMaker:
     """Holds what one model expects: its prompts, its defaults and its limits."""
 
-    def __init__(self, prompts: PromptBuilder, defaults: Options, context_rows: int, max_text_chars: int | None) -> None:
+    def __init__(
+        self, prompts: PromptBuilder, defaults: Options, context_rows: int, max_text_chars: int | None
+    ) -> None:
         self.prompts, self.context_rows, self.max_text_chars = prompts, context_rows, max_text_chars
         self.defaults: Options = {**prompts.defaults, **defaults}
 

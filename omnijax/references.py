@@ -40,7 +40,9 @@ class References:
         audio = prepare_reference(*decode(), codec.sample_rate, codec.channels, level=self._level)
         if audio.shape[1] < codec.hop:
             frame_ms = 1000 * codec.hop // codec.sample_rate
-            raise InputError(f"the reference is shorter than a frame ({frame_ms} ms); 3 to 30 s works best", "ref_audio")
+            raise InputError(
+                f"the reference is shorter than a frame ({frame_ms} ms); 3 to 30 s works best", "ref_audio"
+            )
         with self._encoding:
             if (codes := self._cached(key)) is None:
                 codes = codec.encode(audio, self._num_codebooks).copy()

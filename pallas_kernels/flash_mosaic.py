@@ -3,6 +3,7 @@
 Keys arrive by TMA, double buffered, and both products use `wgmma`. Sums are float32.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class Scratch(NamedTuple):
 
 def scratch_types(head_dim: int, dtype: DTypeLike) -> Scratch:
     """What to allocate for `attend_tile`."""
-    swizzled = (plgpu.TilingTransform((ROW_ALIGNMENT, 64)), plgpu.SwizzleTransform(128))
+    swizzled = (plgpu.TilingTransform((ROW_ALIGNMENT, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return Scratch(
         query=plgpu.SMEM((TILE_ROWS, head_dim), dtype, transforms=swizzled),
         keys=plgpu.SMEM((_STAGES, PAGE_ROWS, head_dim), dtype, transforms=swizzled),
@@ -130,7 +131,7 @@ def store_tile(scratch: Scratch, tile: Tiles, destination: Callable[[Any], Ref])
         plgpu.copy_smem_to_gmem(source, destination(pl.ds(tile.first + done, size)))
 
     for digit in range(TILE_ROWS.bit_length()):
-        pl.when(tile.num_rows & (1 << digit) != 0)(lambda size=1 << digit: copy(size))
+        pl.when(tile.num_rows & (1 << digit) != 0)(functools.partial(copy, 1 << digit))
     plgpu.wait_smem_to_gmem(0)
 
 

@@ -76,7 +76,7 @@ def _decode_with_ffmpeg(data: bytes) -> tuple[np.ndarray, int]:
     to_planar = av.AudioResampler(format="fltp")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     try:
-        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
+        with av.open(io.BytesIO(data), "r", options=options) as container:
             for frame in container.decode(audio=0) if container.streams.audio else ():
                 rate, samples = frame.sample_rate, samples + frame.samples
                 _check_length(samples, min(rate, CLIP_RATES[-1]))

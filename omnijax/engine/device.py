@@ -43,7 +43,9 @@ class Device:
             (self.codec_program, (self._talker_state.frames, self._codec_state), codec_inputs([], plan, codebooks, n))
             for n in frame_buckets
         ]
-        calls += [(self.talker_program, self._talker_state, talker_inputs([], plan, codebooks, n)) for n in plan.row_buckets]
+        calls += [
+            (self.talker_program, self._talker_state, talker_inputs([], plan, codebooks, n)) for n in plan.row_buckets
+        ]
         compile_all(calls)
         for size in plan.row_buckets:
             self.run_talker([], size).block_until_ready()

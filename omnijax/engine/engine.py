@@ -4,7 +4,6 @@ import atexit
 import logging
 import threading
 import time
-import weakref
 from typing import NamedTuple
 
 import jax
@@ -38,8 +37,7 @@ class Engine:
         self._lock = threading.Lock()
         self._open: set[Stream] = set()
         self._inbox: list[Stream] = []
-        self._thread: threading.Thread | None = None
-        _engines.add(self)
+        self._looping = False
 
     @property
     def num_requests(self) -> int:
@@ -58,21 +56,18 @@ class Engine:
                 raise OverloadedError(f"all {self.plan.slots} slots are busy and {self.max_queue} requests are waiting")
             self._open.add(stream)
             self._inbox.append(stream)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="omnijax-engine", daemon=True)
-                self._thread.start()
+            if not self._looping:
+                _EngineThread(self).start()
+                self._looping = True
         return stream
 
     def cancel_all(self) -> None:
-        """Ends every request without a last event, and waits for the device."""
+        """Ends every request without a last event."""
         with self._lock:
-            thread = self._thread
             for stream in self._open:
                 stream.cancel()
-        if thread:
-            thread.join()
 
-    def _run(self) -> None:
+    def _loop(self) -> None:
         queued = None
         while self._take_inbox(idle=queued is None):
             try:
@@ -89,9 +84,8 @@ class Engine:
         with self._lock:
             self.scheduler.waiting += self._inbox
             self._inbox = []
-            if idle and not self._open:
-                self._thread = None
-            return self._thread is not None
+            self._looping = bool(self._open) or not idle
+            return self._looping
 
     def _queue_steps(self) -> _Queued | None:
         now = time.monotonic()
@@ -133,11 +127,16 @@ class Engine:
             self.healthy = False
 
 
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+class _EngineThread(threading.Thread):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(target=engine._loop, name="omnijax-engine", daemon=True)
+        self.engine = engine
 
 
 @atexit.register
 def _stop_engines() -> None:
     """A thread that is still inside XLA when the interpreter shuts down would abort the process."""
-    for engine in list(_engines):
-        engine.cancel_all()
+    for thread in threading.enumerate():
+        if isinstance(thread, _EngineThread):
+            thread.engine.cancel_all()
+            thread.join()

@@ -13,7 +13,7 @@ MAX_CONTEXT_ROWS = 8192
 """Prompt and speech together: about ten minutes. It sets the width of the page table that every step is sent."""
 
 _MIN_CONTEXT_PAGES = 16
-_PAGES_PER_SLOT_AT_LEAST, _PAGES_PER_SLOT_AT_MOST = 6, 16
+_TYPICAL_PAGES = 6  # a cloned voice and ten seconds of speech, with some to spare
 # A GPU takes as long over a few rows as over one, so its buckets are sparse at the small end.
 _GPU_ROW_BUCKETS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 1024)
 _GPU_FRAME_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512)
@@ -55,7 +55,7 @@ def make_plan(
     # A step's temporaries grow with the model and, through the buckets, with the number of slots.
     fixed = weights + weights // 8 + num_bytes(jax.eval_shape(lambda: codec and codec.empty_encoder_state(1)))
     slot += slot // 8
-    typical_slot = slot + _PAGES_PER_SLOT_AT_LEAST * page
+    typical_slot = slot + _TYPICAL_PAGES * page
 
     wanted_context = -(-min(talker.max_rows, MAX_CONTEXT_ROWS) // PAGE_ROWS)
     least_slots = max_streams if exact else 1
@@ -69,7 +69,8 @@ def make_plan(
         )
     context_pages = min(wanted_context, (free_bytes - fixed - least_slots * typical_slot) // page)
     slots = min(max_streams, (free_bytes - fixed - context_pages * page) // typical_slot)
-    useful_pages = context_pages + (slots - 1) * min(context_pages, _PAGES_PER_SLOT_AT_MOST)
+    # Long speech may take up to a third of the memory, which leaves room for a second model in the process.
+    useful_pages = min(slots * context_pages, max(context_pages + slots * _TYPICAL_PAGES, free_bytes // 3 // page))
 
     rows, frames = (_GPU_ROW_BUCKETS, _GPU_FRAME_BUCKETS) if gpu else (_CPU_ROW_BUCKETS, _CPU_FRAME_BUCKETS)
     return Plan(

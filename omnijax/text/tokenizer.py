@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -15,8 +16,8 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         try:
             definition = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
-            self._full = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            self._plain = tokenizers.Tokenizer.from_str(json.dumps(definition | {"added_tokens": []}))
+            self._full = _compiled(definition)
+            self._plain = _compiled(definition | {"added_tokens": []})
         except Exception as error:  # tokenizers raises a bare Exception.
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
         self._added = {token["id"]: token["content"] for token in definition.get("added_tokens", [])}
@@ -56,5 +57,11 @@ class Tokenizer:
         return "".join(character for character in dict.fromkeys(text) if self._unknown in self.literal(character))
 
 
-def _ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+def _compiled(definition: dict[str, Any]) -> Any:
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    # From tokenizers 1.0 on, only a compiled tokenizer can encode.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def _ids(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False).ids)

@@ -82,7 +82,8 @@ def test_chunks_longer_than_the_window(implementation):
 
 @pytest.mark.parametrize("frames", [1, 15])
 @pytest.mark.parametrize(
-    ("tokens", "window", "heads"), [(1, 125, 20), (2, 250, 12), (4, 400, 12), (8, 400, 12), (16, 400, 12), (32, 400, 12)]
+    ("tokens", "window", "heads"),
+    [(1, 125, 20), (2, 250, 12), (4, 400, 12), (8, 400, 12), (16, 400, 12), (32, 400, 12)],
 )
 def test_every_stage_of_the_v2_decoder(backend, implementation, tokens, window, heads, frames):
     length = tokens * frames

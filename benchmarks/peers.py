@@ -1,0 +1,104 @@
+"""A Local talker and a MOSS codec in PyTorch: transformers' Qwen3, and vllm-omni's depth block and offline codec.
+
+vllm-omni's modules are loaded from its wheel, one file at a time, because its package cannot be imported
+without vLLM. Get it with `pip download --no-deps vllm-omni==0.30.0`.
+"""
+
+import importlib
+import json
+import logging
+import sys
+import tempfile
+import types
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+
+_PACKAGE = "vllm_omni.model_executor.models.moss_tts"
+
+
+def import_peer(wheel: Path) -> tuple[Any, Any]:
+    """vllm-omni's depth module and codec module."""
+    stand_ins: dict[str, dict[str, Any]] = {
+        "vllm.logger": {"init_logger": logging.getLogger},
+        "vllm_omni.platforms": {"current_omni_platform": None},
+        f"{_PACKAGE}.modeling_moss_tts_local": {"_sample_token": None},
+    }
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
+        inside = _PACKAGE.replace(".", "/")
+        archive.extractall(folder, [name for name in archive.namelist() if name.startswith(inside)])
+        for name, contents in (stand_ins | {_PACKAGE: {"__path__": [f"{folder}/{inside}"]}}).items():
+            sys.modules[name] = types.ModuleType(name)
+            vars(sys.modules[name]).update(contents)
+        depth = importlib.import_module(f"{_PACKAGE}.modeling_moss_tts_local_depth")
+        return depth, importlib.import_module(f"{_PACKAGE}.audio_tokenizer_v2")
+
+
+@torch.no_grad()
+def run_talker(
+    depth_module: Any, folder: Path, streams: list[np.ndarray], frames: int, dtype: Any, device: str
+) -> dict[str, np.ndarray]:
+    """Hidden states of all rows, and the logits of each stream's last `frames` rows given the rows before them."""
+    config, weights = json.loads((folder / "config.json").read_text()), _weights(folder, device)
+    with torch.device(device):
+        backbone = transformers.AutoModel.from_config(transformers.Qwen3Config(**config["qwen3_config"]), dtype=dtype)
+        depth = depth_module.MossTTSLocalDepthTransformer(types.SimpleNamespace(**config["gpt2_config"]))
+    for parameter in depth.parameters():  # Not `depth.to`, which would round the RoPE frequencies too.
+        parameter.data = parameter.data.to(dtype)
+    backbone.load_state_dict(_under("transformer.", weights))
+    depth.load_state_dict(_under("local_transformer.", weights))
+    tables = [weights[f"audio_embeddings.{k}.weight"].to(dtype) for k in range(config["n_vq"])]
+
+    hidden, logits = [], []
+    for stream in streams:
+        rows = torch.as_tensor(stream, dtype=torch.long, device=device)
+        x = backbone.embed_tokens(rows[:, 0])
+        for table, code in zip(tables, rows[:, 1:].T, strict=True):
+            x = x + table[code % len(table)] * (code < len(table))[:, None]
+        hidden.append(backbone(inputs_embeds=x[None], use_cache=False).last_hidden_state[0])
+        inputs = [hidden[-1][-frames - 1 : -1], *(table[rows[-frames:, 1 + k]] for k, table in enumerate(tables[:-1]))]
+        outputs = depth._forward_prefix(torch.stack(inputs, dim=1))
+        logits.append(torch.stack([outputs[:, k] @ table.T for k, table in enumerate(tables)], dim=1))
+    return {"hidden": _to_numpy(hidden), "logits": _to_numpy(logits)}
+
+
+@torch.no_grad()
+def run_codec(codec_module: Any, folder: Path, clips: list[np.ndarray], dtype: Any, device: str) -> np.ndarray:
+    """Each clip's codes [frames, n] decoded in one pass; the waveforms [channels, samples] joined."""
+    config = json.loads((folder / "config.json").read_text())
+    with torch.device(device):
+        codec = codec_module.MossAudioTokenizerModel(codec_module.MossAudioTokenizerConfig(**config)).eval()
+    renames = {"attn.in_proj.": "attn.in_projs.0.", "attn.out_proj.": "attn.out_projs.0."}
+    weights = _weights(folder, device)
+    for old, new in (renames | {"ffn.0.": "linear1.", "ffn.2.": "linear2."}).items():
+        weights = {name.replace(old, new): value for name, value in weights.items()}
+    codec.load_state_dict(weights)
+    codec.decoder.to(dtype)
+
+    waveforms = []
+    for clip in clips:
+        # `batch_decode` always turns autocast on on a GPU, so its steps are called here to get true float32.
+        x = codec.quantizer.decode_codes(torch.as_tensor(clip.T[:, None], dtype=torch.long, device=device))
+        lengths = torch.tensor([len(clip)], device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            for module in codec.decoder:
+                x, lengths = module(x, lengths)
+        waveforms.append(codec._restore_channels_from_codec(x, lengths)[0][0].T)
+    return _to_numpy(waveforms).T
+
+
+def _weights(folder: Path, device: str) -> dict[str, Any]:
+    return {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path, device).items()}
+
+
+def _under(prefix: str, weights: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+
+def _to_numpy(pieces: list[Any]) -> np.ndarray:
+    return torch.cat(pieces).float().cpu().numpy()

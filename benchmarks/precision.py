@@ -1,0 +1,112 @@
+"""Compares our error with PyTorch's own bfloat16 error, both against PyTorch in float32.
+
+Ours runs as it does when serving: prompts packed together, then a row at a time over the paged cache, and
+the codec in growing chunks. Exits with an error if our bfloat16 error is more than 1.5 times PyTorch's.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+import omnijax
+from benchmarks import peers
+from benchmarks.harness import kernels_in, report
+from omnijax import runtime
+from omnijax.engine.program import Program
+from omnijax.pallas_kernels import PAGE_ROWS, Segments
+
+_PROMPT_ROWS, _FRAMES = (131, 150, 169, 700), 24
+_CODEC_FRAMES, _CHUNKS = 160, (1, 2, 4, 8, 15)  # 160 frames pass every stage's window
+_LIMIT = 1.5
+
+
+def random_streams(config: Any) -> list[np.ndarray]:
+    """Rows of text, then rows of speech."""
+    rng, streams = np.random.default_rng(0), []
+    for length in _PROMPT_ROWS:
+        rows = rng.integers(config.codebook_size, size=(length + _FRAMES, 1 + config.num_codebooks), dtype=np.int32)
+        rows[:, 0] = config.tokens.assistant_slot
+        rows[: length // 2, 0] = rng.integers(config.vocab_size, size=length // 2)
+        rows[: length // 2, 1:] = config.tokens.audio_pad
+        streams.append(rows)
+    return streams
+
+
+def run_talker(model: Any, streams: list[np.ndarray]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """What `peers.run_talker` gives, and the text of the programs."""
+    backbone = Program("backbone", lambda m, pages, x: m.backbone(m.embed(x[0]), pages, *x[1:])[::-1], model)
+    depth = Program("depth", lambda m, _, x: (None, m.run_depth(x[0], lambda k, _: x[1][:, k]).logits), model)
+    count, pages_each = len(streams), -(-max(map(len, streams)) // PAGE_ROWS)
+    table = np.random.default_rng(0).permutation(count * pages_each).reshape(count, -1).astype(np.int32)
+    pages, position = model.backbone.empty_cache(table.size), np.zeros(count, np.int32)
+    pieces: list[list[np.ndarray]] = [[] for _ in streams]
+    for lengths in np.array([_PROMPT_ROWS] + [(1,) * count] * _FRAMES, np.int32):
+        rows = np.concatenate([s[p : p + n] for s, p, n in zip(streams, position, lengths, strict=True)])
+        segments = Segments(*np.array([np.arange(count), position, lengths], np.int32))
+        pages, out = backbone(pages, (rows, segments, table))
+        for kept, piece in zip(pieces, np.split(np.asarray(out), np.cumsum(lengths)[:-1]), strict=True):
+            kept.append(piece)
+        position += lengths
+    hidden = [np.concatenate(kept) for kept in pieces]
+    starts = np.concatenate([states[-_FRAMES - 1 : -1] for states in hidden])
+    _, logits = depth(None, (starts, np.concatenate([stream[-_FRAMES:, 1:] for stream in streams])))
+    return {"hidden": np.concatenate(hidden), "logits": np.asarray(logits)}, backbone.texts() + depth.texts()
+
+
+def run_codec(codec: omnijax.Codec, codes: np.ndarray) -> np.ndarray:
+    """The waveform, streamed."""
+    ends = np.cumsum(_CHUNKS + _CHUNKS[-1:] * len(codes))
+    stream = codec.stream()
+    return np.concatenate([stream.push(chunk) for chunk in np.split(codes, ends[ends < len(codes)])], axis=1)
+
+
+def main() -> None:
+    """Errors are ‖x - float32‖ / ‖float32‖."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("talker", type=Path, help="a folder in the published layout")
+    parser.add_argument("codec", type=Path)
+    parser.add_argument("--peer", type=Path, required=True, help="vllm-omni's wheel")
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the card too.
+    torch.backends.cudnn.allow_tf32 = False
+    device = "cuda" if runtime.on_gpu() else "cpu"
+
+    runs, kernels = {}, []
+    for dtype in ("bfloat16", "float32"):
+        model: Any = omnijax.load_talker(args.talker, dtype).model
+        codec, streams = omnijax.load_codec(args.codec, dtype), random_streams(model.config)
+        codes = np.random.default_rng(1).integers(codec.codebook_size, size=(_CODEC_FRAMES, model.num_codebooks))
+        outputs, texts = run_talker(model, streams)
+        runs[f"ours_{dtype}"] = outputs | {"waveform": run_codec(codec, codes)}
+        if dtype == "bfloat16":
+            kernels = kernels_in(texts + codec.decoder.texts())
+            if device == "cuda" and len(kernels) < 3:
+                sys.exit(f"the programs hold only these kernels: {kernels}")
+        del model, codec
+        jax.clear_caches()
+
+    depth_module, codec_module = peers.import_peer(args.peer)
+    for dtype in ("bfloat16", "float32"):
+        outputs = peers.run_talker(depth_module, args.talker, streams, _FRAMES, getattr(torch, dtype), device)
+        waveform = peers.run_codec(codec_module, args.codec, [codes], getattr(torch, dtype), device)
+        runs[f"pytorch_{dtype}"] = outputs | {"waveform": waveform}
+
+    errors = {}
+    for name, truth in runs.pop("pytorch_float32").items():
+        row = {run: np.linalg.norm(values[name] - truth) / np.linalg.norm(truth) for run, values in runs.items()}
+        row["ratio"] = row["ours_bfloat16"] / row["pytorch_bfloat16"]
+        errors[name] = {key: float(f"{value:.3g}") for key, value in row.items()}
+    report({"kernels": kernels, "errors": errors}, args.json)
+    if not all(row["ratio"] <= _LIMIT for row in errors.values()):
+        sys.exit(f"our bfloat16 error is more than {_LIMIT} times PyTorch's")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""The built-in voice's word error under openai/whisper-base, over 32 sentences.
+
+served: sends them 8 at a time to `omnijax serve`.
+draw:   saves their frames, drawn in bfloat16. It needs neither Mimi nor Whisper, so it runs on a GPU with no network.
+score:  decodes saved frames with Mimi.
+"""
+
+import argparse
+import concurrent.futures
+import json
+import re
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+import omnijax
+from benchmarks.harness import SENTENCES, kernels_in, report, running_server
+from omnijax.audio.reading import to_float
+from omnijax.audio.resampling import resample
+
+_AT_A_TIME = 8
+_WHISPER_RATE, _WHISPER_SECONDS = 16000, 30
+
+
+def word_error(clips: list[tuple[np.ndarray, int]], sentences: list[str]) -> float:
+    """Errors per word, in lower case and without punctuation. A clip is (samples [1, n], rate)."""
+    import jiwer
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-base")
+    whisper = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-base")
+    heard = []
+    for audio, rate in clips:
+        if audio.shape[1] > _WHISPER_SECONDS * rate:
+            raise ValueError("a clip runs on past the 30 s that Whisper hears")
+        features = processor(resample(audio, rate, _WHISPER_RATE)[0], sampling_rate=_WHISPER_RATE, return_tensors="pt")
+        ids = whisper.generate(features.input_features, language="en", task="transcribe")
+        heard += processor.batch_decode(ids, skip_special_tokens=True)
+    expected, heard = ([re.sub(r"[^\w\s']", " ", text.lower()) for text in texts] for texts in (sentences, heard))
+    return jiwer.wer(expected, heard)
+
+
+def served_clips(*server_arguments: str) -> list[tuple[np.ndarray, int]]:
+    """The sentences as `omnijax serve` speaks them, each with its index as the seed."""
+    with running_server("-m", "demo", *server_arguments) as server:
+
+        def speak(index: int) -> tuple[np.ndarray, int]:
+            body = json.dumps({"input": SENTENCES[index], "seed": index, "response_format": "pcm"}).encode()
+            url = f"http://127.0.0.1:{server.port}/v1/audio/speech"
+            with urllib.request.urlopen(
+                urllib.request.Request(url, body, {"Content-Type": "application/json"})
+            ) as reply:
+                return to_float(np.frombuffer(reply.read(), "<i2"))[None], int(reply.headers["X-Sample-Rate"])
+
+        with concurrent.futures.ThreadPoolExecutor(_AT_A_TIME) as pool:
+            return list(pool.map(speak, range(len(SENTENCES))))
+
+
+def saved_clips(path: Path) -> list[tuple[np.ndarray, int]]:
+    """The frames that `draw` saved, decoded."""
+    codec, sentences = omnijax.load_codec("demo"), json.loads(path.read_text())["frames"]
+    return [(codec.decode(np.array(frames.split(), int).reshape(-1, 8)), codec.sample_rate) for frames in sentences]
+
+
+def draw() -> dict[str, list[str]]:
+    """Each sentence's codes, frame by frame, and the kernels that drew them."""
+    talker = omnijax.load_talker("demo", "bfloat16", max_streams=_AT_A_TIME)
+    with concurrent.futures.ThreadPoolExecutor(_AT_A_TIME) as pool:
+        results = list(pool.map(lambda i: talker.generate(SENTENCES[i], seed=i), range(len(SENTENCES))))
+    return {
+        "kernels": kernels_in(talker.engine.device.talker_program.texts()),
+        "finish_reasons": sorted({result.finish_reason for result in results}),
+        "frames": [" ".join(map(str, result.frames.flat)) for result in results],
+    }
+
+
+def main() -> None:
+    """Runs one of the three."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("step", choices=("served", "draw", "score"))
+    parser.add_argument("frames", type=Path, nargs="?", default=Path("benchmarks/results/demo_frames.json"))
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    if args.step == "draw":
+        report(draw(), args.frames)
+    else:
+        clips = served_clips() if args.step == "served" else saved_clips(args.frames)
+        report({"step": args.step, "word_error": round(word_error(clips, SENTENCES), 4)}, args.json)
+
+
+if __name__ == "__main__":
+    main()

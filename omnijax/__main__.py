@@ -1,0 +1,5 @@
+"""`python -m omnijax`"""
+
+from omnijax.cli import main
+
+main()

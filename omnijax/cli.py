@@ -1,0 +1,147 @@
+"""The command line. Each command imports what it needs when it runs, so that --help answers at once."""
+
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnijax.errors import InputError, OmnijaxError
+
+logger = logging.getLogger(__name__)
+app = typer.Typer(
+    help="MOSS-TTS speech models in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+Model = Annotated[
+    str | None,
+    typer.Option("--model", "-m", help="An alias (demo, local), a hub id, or a published or converted folder."),
+]
+Codec = Annotated[str | None, typer.Option(help="A hub id or folder, in place of the codec that the model names.")]
+Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16. By default bfloat16 on a GPU, else float32.")]
+
+
+@app.command()
+def say(
+    text: Annotated[str | None, typer.Argument(help="What to say. Read from standard input if left out.")] = None,
+    model: Model = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .wav, .mp3 or .pcm file.")] = Path("speech.wav"),
+    ref_audio: Annotated[Path | None, typer.Option(help="A clip of the voice to use.")] = None,
+    ref_text: Annotated[str | None, typer.Option(help="The clip's transcript, to continue from it.")] = None,
+    language: Annotated[str | None, typer.Option(help="A full English name, such as French.")] = None,
+    instructions: Annotated[str | None, typer.Option(help="How to speak.")] = None,
+    duration: Annotated[float | None, typer.Option(min=0, max=86400, help="Wanted seconds: a hint.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the speech repeatable.")] = None,
+    max_frames: Annotated[int | None, typer.Option(min=1, help="Cuts the speech off; a frame is 80 ms.")] = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    codec: Codec = None,
+    dtype: Dtype = None,
+) -> None:
+    """Speak a text into an audio file."""
+    from omnijax.audio.writing import file_format_of
+    from omnijax.options import Options, checked_options
+
+    text = _standard_input() if text is None else text
+    options = Options(ref_text=ref_text, language=language, instructions=instructions, seed=seed, max_frames=max_frames)
+    options.update(Options(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty))
+    # What can be checked without the model is checked before the wait for it.
+    checked_options(options)
+    file_format_of(output)
+    if not text.strip():
+        raise InputError('there is no text to speak; try: omnijax say "Hello."')
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise InputError(f"cannot write {output}: it must be a file in a folder that exists and is writable")
+    if ref_audio and not ref_audio.exists():
+        raise InputError(f"the reference {ref_audio} does not exist")
+    if ref_audio and output.exists() and output.samefile(ref_audio):
+        raise InputError(f"{output} is the reference, and would be overwritten; choose another --output")
+
+    from omnijax.loading import load
+
+    tts = load(model, codec, dtype, max_streams=1)
+    if duration and duration > 0:
+        options["duration_frames"] = max(1, int(duration * tts.sample_rate / tts.codec.hop))
+    speech = tts.speak(text, ref_audio, **options)
+    speech.save(output)
+    if speech.finish_reason == "length":
+        logger.warning("The speech was cut off after %d frames", len(speech.frames))
+    logger.info("Wrote %s: %.1f s, seed %d", output, speech.audio.shape[1] / speech.sample_rate, speech.seed)
+
+
+@app.command()
+def serve(
+    model: Model = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    max_streams: Annotated[
+        int | None, typer.Option(min=1, help="Requests at once. By default what fits, up to 256 (GPU) or 8 (CPU).")
+    ] = None,
+    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more are answered 429.")] = 1024,
+    codec: Codec = None,
+    dtype: Dtype = None,
+) -> None:
+    """Serve OpenAI's speech API."""
+    from omnijax.serving import server
+
+    server.serve(model, codec, dtype, host=host, port=port, max_streams=max_streams, max_queue=max_queue)
+
+
+@app.command()
+def convert(
+    source: Annotated[str, typer.Argument(help="An alias, a hub id, or a folder in the published layout.")],
+    dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    codec: Codec = None,
+) -> None:
+    """Copy a model and its codec into one self-contained Orbax checkpoint."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Nothing is computed, so the GPU is left to others.
+    from rich import console, progress
+
+    from omnijax.convert import conversion
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Cleans up after `kill` as after Ctrl-C.
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress("Converting", *columns, console=console.Console(stderr=True))
+    task = bar.add_task("")
+
+    def show(done: int, total: int) -> None:
+        if not bar.console.is_terminal and 10 * done // total > 10 * bar.tasks[task].completed // total:
+            logger.info("Converted %d%% of %.0f MB", 100 * done // total, total / 1e6)
+        bar.update(task, completed=done, total=total)
+        if bar.console.is_terminal:
+            bar.start()
+
+    try:
+        conversion.convert(source, dest, codec, show)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    logger.info("Wrote %s", dest)
+
+
+def main() -> None:
+    """Runs a command. A failure that is no bug is one line, with no traceback."""
+    package_logger = logging.getLogger("omnijax")
+    package_logger.addHandler(logging.StreamHandler())
+    package_logger.setLevel(logging.INFO)
+    package_logger.propagate = False
+    try:
+        app(prog_name="omnijax")
+    except (OmnijaxError, OSError) as error:
+        sys.exit(f"omnijax: {error}")
+
+
+def _standard_input() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    data = sys.stdin.buffer.read()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not UTF-8 (byte {error.start}); save the text as UTF-8") from None
+    return text.replace("\r\n", "\n").strip()

@@ -1,0 +1,70 @@
+"""The routes."""
+
+import time
+from typing import Any
+
+import fastapi
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omnijax.api import TextToSpeech
+from omnijax.audio.writing import Layout
+from omnijax.serving.errors import UnknownModelError, add_error_handlers
+from omnijax.serving.schema import OPENAI_MODELS, SpeechRequest
+from omnijax.serving.speech import SpeechResponse
+
+MAX_BODY_BYTES = 64 << 20
+
+
+def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.FastAPI:
+    """An ASGI application that serves `tts`, which requests may also call by `other_names`."""
+    # The interactive pages load their scripts from a CDN, so only /openapi.json is served.
+    app = fastapi.FastAPI(title="omnijax", docs_url=None, redoc_url=None)
+    app.add_middleware(_LimitBody)
+    add_error_handlers(app)
+    started = int(time.time())
+
+    @app.get("/health")
+    async def health() -> JSONResponse:
+        """200 while the engine can take requests, 503 if its device is lost."""
+        if tts.engine.healthy:
+            return JSONResponse({"status": "healthy"})
+        return JSONResponse({"status": "unhealthy"}, 503)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The one model that is served."""
+        model = {"id": tts.name, "object": "model", "created": started, "owned_by": "omnijax"}
+        return {"object": "list", "data": [model]}
+
+    # Not async: tokenising and encoding a reference belong in a worker thread.
+    @app.post("/v1/audio/speech")
+    def speech(body: SpeechRequest) -> fastapi.Response:
+        """Speaks `input`."""
+        if body.model and body.model not in (tts.name, *other_names, *OPENAI_MODELS):
+            raise UnknownModelError(f"there is no model {body.model!r:.100} here; use {tts.name!r}", "model")
+        request = tts.prepare(body.input, body.reference(), body.voice_name(), **body.options())
+        return SpeechResponse(tts.engine, request, body, Layout(tts.sample_rate, tts.channels))
+
+    return app
+
+
+class _LimitBody:
+    """Refuses a body as soon as it is known to be too large."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def limited() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB; send a shorter clip")
+            return message
+
+        await self._app(scope, limited, send)

@@ -1,0 +1,56 @@
+"""`omnijax serve`: loads a model, compiles everything, and only then listens."""
+
+import gc
+import logging
+import socket
+import time
+
+import uvicorn
+
+from omnijax import runtime
+from omnijax.convert.sources import ALIASES
+from omnijax.errors import InputError
+from omnijax.loading import load
+from omnijax.serving.app import create_app
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    model: str | None,
+    codec: str | None,
+    dtype: str | None,
+    *,
+    host: str,
+    port: int,
+    max_streams: int | None,
+    max_queue: int,
+) -> None:
+    """Runs until it is interrupted."""
+    started = time.monotonic()
+    with _bind(host, port) as listener:
+        runtime.claim_free_gpu_memory()
+        tts = load(model, codec, dtype, max_streams=max_streams, for_server=True)
+        tts.engine.max_queue = max_queue
+        logger.info("Loaded %s in %.1f s; compiling", tts.name, time.monotonic() - started)
+        tts.warm_up()
+        # Compiling leaves millions of objects, and each full collection would walk them with every stream paused.
+        gc.collect()
+        gc.freeze()
+        app = create_app(tts, tuple(filter(None, (model, ALIASES.get(tts.name)))))
+        listener.listen(2048)
+        address = f"[{host}]" if ":" in host else host
+        logger.info("Ready in %.1f s on http://%s:%d", time.monotonic() - started, address, listener.getsockname()[1])
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=75)).run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Takes the port before the model loads, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port") from None
+    return listener
