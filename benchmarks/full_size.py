@@ -94,6 +94,17 @@ CODEC_PROJECTIONS = frozenset(
 """Codec v2 stores a stage's projections even where they are square."""
 
 
+# fmt: off
+MIMI: dict[str, Any] = {
+    "model_type": "mimi", "sampling_rate": 24000, "audio_channels": 1, "upsampling_ratios": [8, 6, 5, 4],
+    "num_filters": 64, "num_residual_layers": 1, "kernel_size": 7, "last_kernel_size": 3, "residual_kernel_size": 3,
+    "dilation_growth_rate": 2, "compress": 2, "hidden_size": 512, "upsample_groups": 512, "num_hidden_layers": 8,
+    "num_attention_heads": 8, "intermediate_size": 2048, "norm_eps": 1e-5, "rope_theta": 1e4, "sliding_window": 250,
+    "num_quantizers": 32, "num_semantic_quantizers": 1, "codebook_size": 2048, "codebook_dim": 256,
+}
+# fmt: on
+
+
 def write(folder: Path) -> None:
     """Writes `folder`/talker and `folder`/codec."""
     # Random weights cannot tell when to stop. These make the stop head go on, so that max_new_tokens sets the length.
@@ -114,4 +125,9 @@ def write(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    write(parser.parse_args().folder)
+    parser.add_argument("--mimi", action="store_true", help="write a random codec of Mimi's size instead")
+    args = parser.parse_args()
+    if args.mimi:
+        write_random_checkpoint(args.folder, MIMI)
+    else:
+        write(args.folder)

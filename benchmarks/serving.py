@@ -135,7 +135,7 @@ def main() -> None:
             for streams, extra in runs:
                 count = min(32, args.requests) if streams == 1 else max(args.requests, 8 * streams)
                 results["runs"].append(asyncio.run(closed_loop(server, references, streams, count, **extra)))
-                print(results["runs"][-1], flush=True)
+                report(results, args.json)
             results["compilations_after_ready"] = sum("Compiling" in line for line in server.log[ready_at:])
         report(results, args.json)
         with running_server("-m", converted, env=env) as server:

@@ -41,20 +41,23 @@ def word_error(clips: list[tuple[np.ndarray, int]], sentences: list[str]) -> flo
     return jiwer.wer(expected, heard)
 
 
+def speak(port: int, index: int) -> tuple[np.ndarray, int]:
+    """A sentence as a server on loopback speaks it, with its index as the seed."""
+    body = json.dumps({"input": SENTENCES[index], "seed": index, "response_format": "pcm"}).encode()
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/audio/speech", body, {"Content-Type": "application/json"}
+    )
+    with urllib.request.urlopen(request) as reply:
+        return to_float(np.frombuffer(reply.read(), "<i2"))[None], int(reply.headers["X-Sample-Rate"])
+
+
 def served_clips(*server_arguments: str) -> list[tuple[np.ndarray, int]]:
-    """The sentences as `omnijax serve` speaks them, each with its index as the seed."""
-    with running_server("-m", "demo", *server_arguments) as server:
-
-        def speak(index: int) -> tuple[np.ndarray, int]:
-            body = json.dumps({"input": SENTENCES[index], "seed": index, "response_format": "pcm"}).encode()
-            url = f"http://127.0.0.1:{server.port}/v1/audio/speech"
-            with urllib.request.urlopen(
-                urllib.request.Request(url, body, {"Content-Type": "application/json"})
-            ) as reply:
-                return to_float(np.frombuffer(reply.read(), "<i2"))[None], int(reply.headers["X-Sample-Rate"])
-
-        with concurrent.futures.ThreadPoolExecutor(_AT_A_TIME) as pool:
-            return list(pool.map(speak, range(len(SENTENCES))))
+    """Every sentence, from `omnijax serve`."""
+    with (
+        running_server("-m", "demo", *server_arguments) as server,
+        concurrent.futures.ThreadPoolExecutor(_AT_A_TIME) as pool,
+    ):
+        return list(pool.map(lambda index: speak(server.port, index), range(len(SENTENCES))))
 
 
 def saved_clips(path: Path) -> list[tuple[np.ndarray, int]]:

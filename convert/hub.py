@@ -72,6 +72,10 @@ class HubRepository:
         level = client_logger.level
         client_logger.setLevel(logging.ERROR)
         try:
+            # A download retries for half a minute before it admits that there is no connection. This does not.
+            if name == "config.json":
+                url = huggingface_hub.hf_hub_url(self.repo_id, name)
+                huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             return Path(huggingface_hub.hf_hub_download(self.repo_id, name))
         finally:
             client_logger.setLevel(level)

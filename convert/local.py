@@ -60,8 +60,7 @@ def local_table(settings: Settings, stored: Container[str]) -> NameTable[LocalTa
     else:
         rules["audio_heads"] = [tensor(name, *audio_shape) for name in heads]
 
-    usual_mode = "binary" if "local_text_lm_head.weight" in stored else "full_vocab"
-    if settings.choice("local_text_head_mode", *dict.fromkeys([usual_mode, "binary", "full_vocab"])) == "binary":
+    if settings.choice("local_text_head_mode", "binary", "full_vocab") == "binary":
         rules["stop_head.weight"] = tensor("local_text_lm_head.weight", 2, width)
     else:
         choices = [config.tokens.assistant_slot, config.tokens.audio_end]

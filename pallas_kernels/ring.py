@@ -80,9 +80,8 @@ def _reference(
     visible = in_window(held) & (held >= 0)[:, None]
     softmax = tiled.attend(softmax, tiled_query, cache[layer, tiles.slot], visible)
 
-    tile_rows = position.shape[1]
-    span = min(len(query), window - 1 + tile_rows)
-    offset = jnp.maximum(tiles.offset + tile_rows - span, 0)[:, None] + jnp.arange(span)
+    span = min(len(query), window - 1 + position.shape[1])
+    offset = jnp.maximum(tiles.offset - window + 1, 0)[:, None] + jnp.arange(span)
     near = fresh.at[(tiles.first - tiles.offset)[:, None] + offset].get(mode="clip")
     softmax = tiled.attend(softmax, tiled_query, near, in_window(tiles.position[:, None] + offset))
     return tiled.scatter_results(softmax, tiles, query)

@@ -1,7 +1,19 @@
+import importlib
+import os
+from pathlib import Path
+
 import hypothesis
 import pytest
 
+# Before JAX is imported, and in the environment so that the commands that tests start follow suit.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "jax"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import omnijax
+from omnijax.convert.sources import open_source
 from omnijax.pallas_kernels.dispatch import why_no_kernels
+from tests import checkpoints
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -10,3 +22,38 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_kernels()):
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """PyTorch, with transformers beside it. In CI their absence is a failure."""
+    require = importlib.import_module if os.environ.get("CI") else pytest.importorskip
+    require("transformers")
+    return require("torch")
+
+
+@pytest.fixture(scope="session")
+def real_mimi():
+    """The folder of kyutai/mimi, downloaded if need be."""
+    try:
+        return open_source("kyutai/mimi")["codec"].file("config.json").parent
+    except omnijax.CheckpointError as error:
+        pytest.skip(f"Mimi's real weights are not available: {error}")
+
+
+@pytest.fixture(scope="session")
+def golden(tmp_path_factory):
+    """A folder with the four golden checkpoints."""
+    return checkpoints.write_golden(tmp_path_factory.mktemp("golden"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a talker that compiles quickly, with its codec beside it. Not to be changed."""
+    return checkpoints.write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_mimi(tmp_path_factory):
+    """The folder of a random codec that fits the built-in voice."""
+    return checkpoints.write_tiny_mimi(tmp_path_factory.mktemp("mimi"))

@@ -109,16 +109,16 @@ class _Mp3:
         # The Xing header holds the true length, and is filled in at the end: too late for a stream.
         options = {"id3v2_version": "0", "write_xing": str(int(not streamed)), "flush_packets": "1"}
         self._container = av.open(self._buffer, "w", format="mp3", options=options)
-        self._stream = self._container.add_stream("mp3", rate=layout.sample_rate, layout=self._layout)
-        self._stream.bit_rate = min(96_000 * layout.channels, 4 * layout.sample_rate)
-        self._sent = 0
+        bit_rate = min(96_000 * layout.channels, 4 * layout.sample_rate)
+        self._stream = self._container.add_stream("mp3", layout.sample_rate, layout=self._layout, bit_rate=bit_rate)
+        self._rate, self._sent = layout.sample_rate, 0
 
     def write(self, pcm: np.ndarray, last: bool) -> bytes:
         import av
 
         if len(pcm):
             frame = av.AudioFrame.from_ndarray(np.array(pcm, order="C").reshape(1, -1), "s16", self._layout)
-            frame.sample_rate, frame.pts = self._stream.rate, self._samples
+            frame.sample_rate, frame.pts = self._rate, self._samples
             self._samples += len(pcm)
             self._container.mux(self._stream.encode(frame))
         if last:

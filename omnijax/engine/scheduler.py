@@ -18,7 +18,7 @@ MAX_CHUNK_FRAMES = 16
 WAITING_FRAMES = 64
 """How many drawn frames a slot can hold until the codec takes them."""
 
-_DRY_MARGIN_S = 0.03
+_STEPS_TO_DELIVER = 3  # a chunk that misses this step is queued in the next, and handed out after the one after
 _FIRST_AUDIO_ALLOWANCE_S = 0.1
 
 
@@ -69,7 +69,8 @@ class Scheduler:
 
     def __init__(self, plan: Plan, frame_s: float | None) -> None:
         """`frame_s` is a frame's duration, or None if there is no codec."""
-        self.plan, self._frame_s = plan, frame_s
+        self.plan, self._frame_s = plan, frame_s or 0.0
+        self._last_step_at = self._step_s = 0.0
         self.waiting: collections.deque[Stream] = collections.deque()
         self.running: list[Stream] = []  # oldest first
         self.free_slots = list(reversed(range(plan.slots)))
@@ -78,6 +79,7 @@ class Scheduler:
 
     def plan_talker(self, now: float) -> list[Span]:
         """A row for every stream that is speaking, then as many prompt rows as still fit."""
+        self._step_s, self._last_step_at = (now - self._last_step_at if self.running else 0), now
         self._drop_cancelled()
         self._admit(now)
         room, spans = self.plan.row_buckets[-1], []
@@ -123,7 +125,7 @@ class Scheduler:
         if stream.closed or not len(audio):
             return
         started = stream.dry_at if stream.frames_delivered else now
-        stream.dry_at = max(started, now) + len(audio) * (self._frame_s or 0)
+        stream.dry_at = max(started, now) + len(audio) * self._frame_s
         stream.frames_delivered += len(audio)
         stream.sink(audio.reshape(-1, audio.shape[-1]))
         self._close_if_done(stream)
@@ -180,8 +182,11 @@ class Scheduler:
         if not stream.streamed:
             return stream.frames_waiting >= MAX_CHUNK_FRAMES
         # Chunks of 1, 2, 4 ... frames: each may take as long to make as all those before it take to play.
-        running_dry = stream.frames_delivered == decoded and stream.dry_at - now < _DRY_MARGIN_S
-        return running_dry or stream.frames_waiting >= min(decoded + 1, MAX_CHUNK_FRAMES)
+        if stream.frames_waiting >= min(decoded + 1, MAX_CHUNK_FRAMES):
+            return True
+        # Under load that can be too slow. A lone stream is left to it, so that its bytes never depend on timing.
+        buffered_s = stream.dry_at - now + (decoded - stream.frames_delivered) * self._frame_s
+        return len(self.running) > 1 and buffered_s < _STEPS_TO_DELIVER * self._step_s
 
     def _close_if_done(self, stream: Stream) -> None:
         if stream.finish_reason and (not self._frame_s or stream.frames_delivered == len(stream.frames)):

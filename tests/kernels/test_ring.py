@@ -80,6 +80,12 @@ def test_chunks_longer_than_the_window(implementation):
     streams.push((0, 1), (1, 1))
 
 
+def test_a_short_last_tile_sees_the_whole_chunk(implementation):
+    streams = Streams(implementation, window=100, num_rows=90)
+    streams.push((0, 90))
+    streams.push((0, 70))
+
+
 @pytest.mark.parametrize("frames", [1, 15])
 @pytest.mark.parametrize(
     ("tokens", "window", "heads"),
@@ -97,10 +103,12 @@ def test_every_stage_of_the_v2_decoder(backend, implementation, tokens, window, 
 
 
 @given(
-    window=st.sampled_from([1, 5, 64]),
-    calls=st.lists(st.tuples(st.permutations([0, 1, 2]), st.tuples(*[st.integers(0, 32)] * 3)), min_size=1, max_size=6),
+    window=st.sampled_from([1, 5, 64, 90]),
+    calls=st.lists(
+        st.tuples(st.permutations([0, 1, 2]), st.tuples(*[st.integers(0, 100)] * 3)), min_size=1, max_size=6
+    ),
 )
 def test_any_chunking_in_float32(window, calls):
-    streams = Streams("reference", window, num_rows=96, head_dim=8, dtype=jnp.float32)
-    for slots, lengths in calls:
-        streams.push(*zip(slots, lengths, strict=True))
+    streams = Streams("reference", window, num_rows=100, head_dim=8, dtype=jnp.float32)
+    for slots, cuts in calls:
+        streams.push(*zip(slots, np.diff([0, *sorted(cuts)]), strict=True))

@@ -1,0 +1,186 @@
+"""The engine through the Python API, on real (tiny) models."""
+
+import concurrent.futures
+import queue
+
+import numpy as np
+import pytest
+
+import omnijax
+from tests.checkpoints import write_tiny
+from tests.helpers import AUDIO_ATOL, assert_within, compilations, eventually, is_idle, noise, run_python, wav_bytes
+
+REFERENCE = wav_bytes(noise(0, 1, 30000), 16000)
+
+
+@pytest.fixture(scope="module")
+def tts(tiny):
+    model = omnijax.load(tiny, dtype="float32", max_streams=3)
+    model.warm_up()
+    return model
+
+
+def test_batched_equals_alone_with_staggered_starts_and_reused_slots(tts):
+    extras = [{}, {"ref_audio": REFERENCE}, {"ref_audio": REFERENCE, "ref_text": "Before."}, {"repetition_penalty": 2}]
+    calls = [
+        {"text": "Some words. " * (1 + 3 * i), "seed": i, "max_frames": 70 - 7 * i, "top_k": 5 * i, **extras[i % 4]}
+        for i in range(8)
+    ]
+    alone = [tts.speak(**call) for call in calls]
+    inboxes = [queue.SimpleQueue() for _ in calls]
+    for call, inbox in zip(calls, inboxes, strict=True):
+        tts.engine.submit(tts.prepare(**call), inbox.put)
+        if call["seed"] < 2:
+            eventually(inbox.qsize)
+    for want, inbox in zip(alone, inboxes, strict=True):
+        chunks = []
+        while isinstance(event := inbox.get(timeout=60), np.ndarray):
+            chunks.append(event)
+        assert np.array_equal(event.frames, want.frames)
+        assert_within(np.concatenate(chunks).T, want.audio, AUDIO_ATOL)
+    eventually(lambda: is_idle(tts.engine))
+
+
+def test_a_stream_equals_decoding_its_frames_whole(tts):
+    speech, chunks = tts.speak("Hello.", seed=3, max_frames=90), list(tts.stream(["Hel", "lo."], seed=3, max_frames=90))
+    assert (speech.audio.dtype, speech.audio.shape, speech.finish_reason) == (np.float32, (2, 90 * 3840), "length")
+    assert chunks[0].shape == (2, 3840)
+    assert_within(np.hstack(chunks), tts.codec.decode(speech.frames), AUDIO_ATOL)
+    assert_within(np.hstack(chunks), speech.audio, AUDIO_ATOL)
+
+
+def test_speak_many_and_threads_equal_speak(tts):
+    texts = [f"Text {i}." for i in range(5)]
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        threaded = list(pool.map(lambda text: tts.speak(text, seed=1, max_frames=9), texts))
+    for one, many in zip(threaded, tts.speak_many(texts, seed=1, max_frames=9), strict=True):
+        assert np.array_equal(one.frames, many.frames)
+    assert tts.speak_many([]) == []
+
+
+def test_seeds(tts):
+    def frames(**options):
+        return tts.speak("Hi.", max_frames=8, **options).frames.tobytes()
+
+    assert len({frames(seed=seed) for seed in (0, 1, 2**32, -1, -(2**63))} | {frames(), frames()}) == 7
+    unseeded = tts.speak("Hi.", max_frames=8)
+    assert frames(seed=unseeded.seed) == unseeded.frames.tobytes()
+    assert frames(seed=1, top_k=1) == frames(seed=2, temperature=0) == frames(top_p=1e-6) == frames(greedy=True)
+
+
+def test_nothing_compiles_after_warm_up(tts):
+    with compilations() as compiled:
+        for seconds in (0.1, 1.3, 9):
+            clip = noise(1, 2, int(seconds * 44100)), 44100
+            tts.speak_many(["a", "b c " * 40, "d"] * 2, clip, ref_text="So.", max_frames=21, temperature=seconds)
+            assert list(tts.stream("Short.", clip, max_frames=5, top_k=3))
+    assert compiled == []
+    with compilations() as compiled:
+        tts.codec.decode([[0]])
+    assert compiled
+
+
+def test_the_state_is_updated_in_place(tts):
+    device = tts.engine.device
+    for program in (device.talker_program, device.codec_program):
+        for compiled in program._compiled.values():
+            memory = compiled.memory_analysis()
+            assert memory.alias_size_in_bytes > 0
+    before = device._talker_state.pages
+    tts.speak("Hi.", max_frames=1)
+    assert before.is_deleted()
+
+
+def test_closing_a_stream_frees_its_slot(tts):
+    chunks = tts.stream("Hello.")
+    next(chunks)
+    (stream,) = tts.engine.scheduler.running
+    chunks.close()
+    eventually(lambda: is_idle(tts.engine))
+    assert stream.finish_reason is None
+
+
+def test_speech_ends_when_the_context_is_full(tts):
+    text = "word " * 100
+    speech = tts.speak(text)
+    assert (len(speech.frames), speech.finish_reason) == (512 - len(tts.prepare(text).rows), "length")
+    with pytest.raises(omnijax.InputError, match=r"holds 512 .* shorter pieces"):
+        tts.speak(text * 3)
+
+
+@pytest.mark.parametrize("step", ["run_talker", "run_codec"])
+def test_a_failed_step_ends_its_requests_and_the_engine_recovers(tts, monkeypatch, step):
+    want = tts.speak("Hi.", seed=0, max_frames=4)
+    with monkeypatch.context() as patch:
+        patch.setattr(tts.engine.device, step, lambda spans: 1 / 0)
+        with pytest.raises(omnijax.EngineError, match="ZeroDivisionError"):
+            tts.speak("Hi.")
+    assert np.array_equal(tts.speak("Hi.", seed=0, max_frames=4).audio, want.audio)
+
+
+def test_references_are_cached_by_content(tts, tmp_path, monkeypatch):
+    encoded, encode = [], tts.codec.encode
+    monkeypatch.setattr(tts.codec, "encode", lambda *args: encoded.append(1) or encode(*args))
+    first, second = (wav_bytes(noise(seed, 1, 8000), 8000) for seed in (10, 11))
+    for name in "ab":
+        (tmp_path / name).write_bytes(first)
+    codes = [tts.references.codes(clip) for clip in (tmp_path / "a", str(tmp_path / "b"), first)]
+    assert len(encoded) == 1
+    (tmp_path / "a").write_bytes(second)
+    assert not np.array_equal(tts.references.codes(tmp_path / "a"), codes[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"text": " \n"}, "no text"),
+        ({"text": None}, "must be a string"),
+        ({"text": "\ud800"}, "valid Unicode"),
+        ({"temprature": 1}, "did you mean temperature"),
+        ({"temperature": float("nan")}, "temperature must be"),
+        ({"top_p": 0}, "top_p must be"),
+        ({"max_frames": 0}, "max_frames must be"),
+        ({"seed": 2**64}, "64-bit"),
+        ({"num_codebooks": 2}, "always draws 3"),
+        ({"ref_text": "Hi."}, "exactly one reference"),
+        ({"voice": "typo"}, "no voice called 'typo'"),
+        ({"ref_audio": "missing.wav"}, "missing.wav.*No such file"),
+        ({"ref_audio": b"not audio"}, "is not audio"),
+        ({"ref_audio": np.zeros(9000)}, "samples, sample rate"),
+        ({"ref_audio": (np.zeros((9000, 2)), 8000)}, r"\[channels, samples\]"),
+        ({"ref_audio": (np.zeros(100), 8000)}, "shorter than a frame"),
+        ({"ref_audio": (np.full(9000, np.nan), 8000)}, "NaN"),
+    ],
+)
+def test_bad_input_names_its_cause(tts, arguments, message):
+    with pytest.raises(omnijax.InputError, match=message):
+        tts.speak(**{"text": "Hi."} | arguments)
+
+
+@pytest.mark.parametrize("codes", [[[64]], [[-1]], [[0.5]], [0, 1], [[0] * 5], [[0], [0, 1]]])
+def test_bad_codes_are_refused(tts, codes):
+    with pytest.raises(omnijax.InputError, match="codes must be"):
+        tts.codec.decode(codes)
+
+
+def test_the_stop_head_is_sampled_at_its_own_temperature(tmp_path):
+    talker = omnijax.load_talker(write_tiny(tmp_path, stop_lean=-1.0))
+    lengths = [len(talker.generate("Hi.", temperature=0, seed=seed).frames) for seed in range(200)]
+    # Stopping with chance sigmoid(-1) gives a geometric length: mean e, and a standard error of 0.22 here.
+    assert abs(np.mean(lengths) - np.e) < 0.9
+    assert min(lengths) == 0
+    assert talker.generate("Hi.", greedy=True, max_frames=40).finish_reason == "length"
+
+
+def test_bfloat16_on_any_device(tiny, tts):
+    speech = omnijax.load(tiny, dtype="bfloat16", max_streams=1).speak("Hello.", REFERENCE, max_frames=16)
+    want = tts.codec.decode(speech.frames)
+    assert 0 < np.linalg.norm(speech.audio - want) < 0.02 * np.linalg.norm(want)  # PyTorch's bfloat16 is at 0.01
+
+
+def test_a_program_may_end_in_mid_stream_and_never_imports_pytorch(tiny):
+    script = (
+        f"import omnijax, sys; s = omnijax.load({str(tiny)!r}).stream('Hi.'); next(s); print('torch' in sys.modules)"
+    )
+    result = run_python("-c", script)
+    assert (result.returncode, result.stdout) == (0, "False\n"), result.stderr

@@ -1,0 +1,36 @@
+import jax
+import pytest
+
+import omnijax
+from benchmarks import full_size
+from omnijax.convert.local import local_table
+from omnijax.convert.moss_codec import moss_codec_table
+from omnijax.convert.settings import Settings
+from omnijax.engine.plan import make_plan, num_bytes
+from omnijax.engine.steps import empty_talker_state
+
+GB = 10**9
+
+
+@pytest.fixture(scope="module")
+def models():
+    talker = local_table(Settings(full_size.TALKER, ""), ()).abstract("bfloat16")
+    return talker, moss_codec_table(Settings(full_size.CODEC, ""), full_size.CODEC_PROJECTIONS).abstract("bfloat16")
+
+
+@pytest.mark.parametrize(("card_gb", "least_slots"), [(24, 16), (40, 64), (80, 256), (141, 256)])
+def test_the_state_fits_the_card(models, card_gb, least_slots):
+    (talker, codec), free = models, (card_gb - 3) * GB
+    plan = make_plan(talker, codec, free, max_streams=256, gpu=True)
+    state = jax.eval_shape(lambda: (empty_talker_state(talker, plan), codec.empty_decoder_state(plan.slots)))
+    assert num_bytes((models, state)) < free - GB
+    assert plan.slots >= least_slots
+    assert plan.pages >= plan.context_pages + 4 * plan.slots
+    assert plan.row_buckets[-1] > plan.slots
+
+
+def test_too_little_memory_is_one_message(models):
+    with pytest.raises(omnijax.DeviceMemoryError, match=r"needs 14\.\d GB for 1 stream .* 8\.0 GB are free"):
+        make_plan(*models, 8 * GB, max_streams=256, gpu=True)
+    with pytest.raises(omnijax.DeviceMemoryError, match=r"for 200 streams .* a lower --max-streams"):
+        make_plan(*models, 22 * GB, max_streams=200, gpu=True, exact=True)

@@ -1,0 +1,54 @@
+"""The kernels within whole steps: lowered for CUDA at the published sizes, and run."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import omnijax
+from benchmarks import full_size
+from benchmarks.harness import kernels_in
+from omnijax.convert.local import local_table
+from omnijax.convert.moss_codec import moss_codec_table
+from omnijax.convert.settings import Settings
+from omnijax.engine.batches import codec_inputs, talker_inputs
+from omnijax.engine.plan import make_plan
+from omnijax.engine.program import Program
+from omnijax.engine.steps import codec_step, empty_talker_state, talker_step
+from omnijax.pallas_kernels import pack, ring_attention, ring_cache, use_implementation
+from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS
+from tests.kernels.oracle import segments_of
+
+needs_kernels = pytest.mark.skipif(not JAX_HAS_KERNELS, reason="this jax is too old for the kernels")
+
+
+@needs_kernels
+@pytest.mark.parametrize("size", [1, 256])
+def test_full_size_steps_lower_for_cuda(size):
+    talker = local_table(Settings(full_size.TALKER, ""), ()).abstract("bfloat16")
+    codec = moss_codec_table(Settings(full_size.CODEC, ""), full_size.CODEC_PROJECTIONS).abstract("bfloat16")
+    plan = make_plan(talker, codec, 78 * 10**9, max_streams=256, gpu=True)
+    state, rings = jax.eval_shape(lambda: (empty_talker_state(talker, plan), codec.empty_decoder_state(plan.slots)))
+    with use_implementation("mosaic"):
+        talking = Program("talker", talker_step, talker).lower(state, talker_inputs([], plan, 12, size), "cuda")
+        decoder = Program("codec", functools.partial(codec_step, pcm16=True), codec)
+        decoding = decoder.lower((state.frames, rings), codec_inputs([], plan, 12, size), "cuda")
+    assert talking.as_text().count("custom_call @mosaic_gpu") == 2
+    assert decoding.as_text().count("custom_call @mosaic_gpu") == 6
+
+
+def test_asking_for_a_kernel_that_cannot_run_is_an_error():
+    x, cache = np.zeros((4, 1, 64), np.float32), ring_cache(1, 1, 8, 64, np.float32)
+    with pytest.raises(ValueError, match="16-bit floats, not float32"):
+        ring_attention(x, x, x, cache, 0, pack(segments_of([(0, 0, 4)]), 4), window=8, implementation="mosaic")
+
+
+@pytest.mark.gpu
+def test_the_engine_on_the_kernels(tiny):
+    tts, exact = omnijax.load(tiny, dtype="bfloat16", max_streams=4), omnijax.load_codec(tiny, "float32")
+    for speech in tts.speak_many([f"Sentence {'number ' * n}." for n in range(9)], seed=0, max_frames=40):
+        want = exact.decode(speech.frames)
+        assert np.linalg.norm(speech.audio - want) < 0.02 * np.linalg.norm(want)  # PyTorch's bfloat16 is at 0.01
+    device = tts.engine.device
+    assert len(kernels_in(device.talker_program.texts() + device.codec_program.texts())) == 3

@@ -1,0 +1,113 @@
+import io
+import wave
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import omnijax
+from omnijax.audio.reading import decode_clip
+from omnijax.audio.resampling import Resampler, resample
+from omnijax.audio.writing import Layout, Writer
+from tests.helpers import assert_within, noise, wav_bytes
+
+rates = st.sampled_from([8000, 11025, 16001, 24000, 44100, 48000])
+
+
+def tone(rate, hertz=440, seconds=0.5):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(int(rate * seconds)) / rate)).astype(np.float32)[None]
+
+
+def pitch(audio, rate):
+    return np.abs(np.fft.rfft(audio[0])).argmax() * rate / audio.shape[1]
+
+
+def encoded(container, codec, rate, layout):
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=container) as output:
+        output.metadata["title"] = "Café"
+        stream = output.add_stream(codec, rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(tone(rate), "fltp", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return buffer.getvalue()
+
+
+@given(rates, rates, st.lists(st.integers(0, 700), max_size=6), st.integers(0, 700))
+def test_resampling_in_pieces_equals_resampling_whole(source, target, cuts, length):
+    audio, pieces = noise(0, 2, length), Resampler(source, target, 2)
+    chunks = [pieces.push(piece) for piece in np.split(audio, sorted(cuts), axis=1)]
+    whole = Resampler(source, target, 2).push(audio, last=True)
+    assert whole.shape == (2, -(-length * target // source))
+    assert_within(np.hstack([*chunks, pieces.push(audio[:, :0], last=True)]), whole, 1e-6)
+
+
+def test_resampling_keeps_a_tone_and_drops_what_would_alias():
+    assert_within(resample(tone(48000), 48000, 8000)[:, 99:-99], tone(8000)[:, 99:-99], 1e-3)
+    assert np.abs(resample(tone(48000, 5000), 48000, 8000)[:, 99:-99]).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "rate", "layout"),
+    [
+        ("wav", "pcm_u8", 8000, "mono"),
+        ("wav", "pcm_s16le", 16000, "stereo"),
+        ("wav", "pcm_s24le", 44100, "stereo"),
+        ("wav", "pcm_s32le", 48000, "mono"),
+        ("wav", "pcm_f64le", 22050, "mono"),
+        ("wav", "pcm_mulaw", 8000, "mono"),
+        ("flac", "flac", 32000, "stereo"),
+        ("mp3", "mp3", 44100, "mono"),
+        ("ipod", "aac", 44100, "stereo"),
+        ("ogg", "libopus", 48000, "mono"),
+        ("webm", "libopus", 48000, "stereo"),
+    ],
+)
+def test_clips_are_read_by_content(container, codec, rate, layout):
+    # The title is turned into Windows-1252, as older programs write it.
+    data = encoded(container, codec, rate, layout)
+    audio, found_rate = decode_clip(data if container in ("ogg", "webm") else data.replace("é".encode(), b"\xe9 ", 1))
+    assert (found_rate, len(audio), audio.dtype) == (rate, 1 + (layout == "stereo"), np.float32)
+    assert pitch(audio, rate) == pytest.approx(440, abs=3)
+    assert 0.3 < np.abs(audio).max() < 0.6
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    (tmp_path / "other.wav").write_bytes(wav_bytes(tone(8000), 8000))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(omnijax.InputError, match="not audio"):
+        decode_clip(b"ffconcat version 1.0\nfile other.wav\n")
+
+
+@given(st.integers(0, 60), st.binary(max_size=8))
+def test_a_damaged_wav_is_read_or_refused(position, junk):
+    data = wav_bytes(tone(8000), 8000)
+    for damaged in (data[:position], data[:position] + junk + data[position + len(junk) :]):
+        try:
+            assert decode_clip(damaged)[0].ndim == 2
+        except omnijax.InputError as error:
+            assert error.param == "ref_audio"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("file_format", ["wav", "mp3"])
+def test_a_file_written_in_pieces_is_one_file(file_format, streamed):
+    writer = Writer(file_format, Layout(48000, 2), Layout(24000, 1), streamed=streamed)
+    pieces = [writer.write(piece) for piece in np.array_split(np.tile(tone(48000).T, 2), 7)]
+    assert any(pieces) == streamed
+    audio, rate = decode_clip(b"".join(pieces) + writer.finish())
+    padding = 0 if file_format == "wav" else 576 * (1 + 2 * streamed)  # a last block; in a stream, the delay too
+    assert (rate, len(audio)) == (24000, 1)
+    assert 12000 <= audio.shape[1] <= 12000 + padding
+    assert pitch(audio, rate) == pytest.approx(440, abs=3)
+
+
+def test_saving_clips_loud_samples_and_checks_the_name(tmp_path):
+    speech = omnijax.Speech(np.array([[2, -2, 0.5]], np.float32), 8000, np.zeros((0, 1)), "stop", 0)
+    speech.save(tmp_path / "a.WAV")
+    with wave.open(str(tmp_path / "a.WAV")) as file:
+        assert np.frombuffer(file.readframes(9), "<i2").tolist() == [32767, -32768, 16384]
+    with pytest.raises(omnijax.InputError, match=r"\.wav, \.mp3"):
+        speech.save(tmp_path / "a.txt")

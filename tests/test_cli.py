@@ -1,0 +1,69 @@
+"""The commands, as processes."""
+
+import socket
+
+import httpx
+import numpy as np
+import pytest
+
+import omnijax
+from benchmarks.harness import running_server
+from omnijax.audio.reading import decode_clip
+from tests.helpers import assert_within, noise, run_cli, run_python, wav_bytes
+
+
+def test_help_needs_no_jax():
+    result = run_python("-X", "importtime", "-m", "omnijax", "--help")
+    assert all(command in result.stdout for command in ("say", "serve", "convert"))
+    assert "jax" not in {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+def test_say_passes_its_flags_on(tiny, tmp_path):
+    (tmp_path / "clip.mp3").write_bytes(clip := wav_bytes(noise(0, 1, 9000), 8000))
+    flags = "--ref-text So. --language French --duration 2 --seed 4 --max-frames 9 --top-k 7 --dtype float32"
+    paths = ("-m", tiny, "-o", tmp_path / "o.wav", "--ref-audio", tmp_path / "clip.mp3")
+    result = run_cli("say", *paths, *flags.split(), input="\ufeffÇa va?\r\n")
+    assert result.returncode == 0, result.stderr
+    assert "cut off after 9 frames" in result.stderr
+    options = {"ref_text": "So.", "language": "French", "duration_frames": 25, "seed": 4, "max_frames": 9, "top_k": 7}
+    want = omnijax.load(tiny, dtype="float32", max_streams=1).speak("Ça va?", clip, **options)
+    assert_within(decode_clip((tmp_path / "o.wav").read_bytes())[0], want.audio, 2**-15)
+
+
+def test_say_defaults_to_the_built_in_voice(tiny_mimi, tmp_path):
+    result = run_cli("say", "Hello there 你.", "--codec", tiny_mimi, "-o", tmp_path / "o.mp3", "--seed", 0)
+    assert all(words in result.stderr for words in ("-m local", "cannot read '你'")), result.stderr
+    audio, rate = decode_clip((tmp_path / "o.mp3").read_bytes())
+    assert 0.4 < audio.shape[1] / rate < 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["say"], "no text"),
+        (["say", "Hi", "-o", "a.txt"], ".wav, .mp3"),
+        (["say", "Hi", "-o", "no/such/folder.wav"], "cannot write"),
+        (["say", "Hi", "--ref-audio", "gone.wav"], "gone.wav does not exist"),
+        (["say", "Hi", "--top-p", "2"], "top_p must be"),
+        (["say", "Hi", "-m", "demo", "--dtype", "int4"], "float32 or bfloat16"),
+        (["serve", "--port", "0", "-m", "./gone"], "not a folder"),
+        (["convert", "demo", "tests"], "already exists"),
+    ],
+)
+def test_a_mistake_is_one_line(arguments, message):
+    result = run_cli(*arguments)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, message in line) == (1, True), line
+
+
+def test_a_port_in_use_is_reported_before_loading():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in run_cli("serve", "-m", "./gone", "--port", taken.getsockname()[1]).stderr
+
+
+def test_serve(tiny):
+    with running_server("-m", str(tiny), "--max-streams", "3", "--dtype", "float32") as server:
+        fields = {"model": str(tiny), "input": "Hi.", "response_format": "pcm", "max_new_tokens": 10}
+        reply = httpx.post(f"http://127.0.0.1:{server.port}/v1/audio/speech", json=fields, timeout=60)
+    assert len(reply.content) == 38400
+    assert np.frombuffer(reply.content, "<i2").any()
