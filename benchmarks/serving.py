@@ -128,10 +128,11 @@ def main() -> None:
         report(results, args.json)
         with running_server("-m", converted, env=env) as server:
             results["cold_start_s"], ready_at = round(server.start_s, 1), len(server.log)
-            results["log"] = [line.strip() for line in server.log if line.startswith(("NVIDIA", "Loaded", "Ready"))]
-            results["log"] += [line.strip() for line in server.log if " slots, " in line or "plain JAX" in line]
+            results["log"] = [line.strip() for line in server.log if line.startswith(("NVIDIA", "Memory", "Loaded"))]
             asyncio.run(closed_loop(server, references, 16, len(references), max_new_tokens=2))
-            runs = [(streams, {}) for streams in args.streams] + [(args.streams[-1], {"ref_text": "a b c d e f"})]
+            runs: list[tuple[int, dict]] = [(streams, {}) for streams in args.streams] + [
+                (args.streams[-1], {"ref_text": "a b c d e f"})
+            ]
             for streams, extra in runs:
                 count = min(32, args.requests) if streams == 1 else max(args.requests, 8 * streams)
                 results["runs"].append(asyncio.run(closed_loop(server, references, streams, count, **extra)))

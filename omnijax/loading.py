@@ -123,4 +123,4 @@ def _announce(plan: Plan, dtype: DTypeLike) -> None:
     # On a GPU the plain paths are far slower, which a user should hear about.
     level = logging.WARNING if reason and runtime.on_gpu() else logging.INFO
     logger.log(level, "%s, %s, %s", jax.local_devices()[0].device_kind, dtype, attention)
-    logger.info("%d slots, %d cache pages, at most %d rows a request", plan.slots, plan.pages, plan.context_rows)
+    logger.info("Memory plan: slots %d, cache pages %d, rows a request %d", plan.slots, plan.pages, plan.context_rows)

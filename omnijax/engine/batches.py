@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from omnijax.engine.plan import Plan, bucket_for
-from omnijax.engine.scheduler import Span
+from omnijax.engine.scheduler import MAX_CHUNK_FRAMES, Span
 from omnijax.engine.steps import ON_DEVICE, CodecInputs, TalkerInputs
 from omnijax.models.sampling import Sampling
 from omnijax.pallas_kernels import Segments
@@ -36,6 +36,9 @@ def talker_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_leas
 
 def codec_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least: int = 0) -> CodecInputs:
     """Inputs of the smallest bucket that holds the spans and `at_least` frames."""
+    if not all(span.stream.streamed for span in spans):
+        # A tail is padded to a whole chunk, so that `omnijax say` needs one codec program and not one for each length.
+        at_least = max(at_least, MAX_CHUNK_FRAMES)
     size = bucket_for(max(at_least, sum(span.length for span in spans)), plan.frame_buckets)
     count = min(size, plan.slots)
     primers = [span.stream.request.primer for span in spans]

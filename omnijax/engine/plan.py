@@ -17,7 +17,7 @@ _TYPICAL_PAGES = 6  # a cloned voice and ten seconds of speech, with some to spa
 # A GPU takes as long over a few rows as over one, so its buckets are sparse at the small end.
 _GPU_ROW_BUCKETS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 1024)
 _GPU_FRAME_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512)
-_CPU_ROW_BUCKETS = (1, 2, 4, 8, 32, 64, 128, 256, 512, 1024)
+_CPU_ROW_BUCKETS = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
 _CPU_FRAME_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 

@@ -52,7 +52,9 @@ class Program:
                 jax.lax.bitcast_convert_type(words[end - leaf.size : end], leaf.dtype).reshape(leaf.shape)
                 for leaf, end in zip(leaves, ends, strict=True)
             ]
-            return self._step(jax.tree.unflatten(self._model_structure, weights), state, structure.unflatten(unpacked))
+            return self._step(
+                jax.tree.unflatten(self._model_structure, weights), state, jax.tree.unflatten(structure, unpacked)
+            )
 
         run.__name__ = self._name
         traced = jax.jit(run, donate_argnums=1).trace(self._weights, state, _to_words(inputs))
