@@ -1,4 +1,4 @@
-"""The kernel of `frame_attention`: plain loads and stores, since one query has no use for tensor cores."""
+"""The kernel of `frame_attention`: no tensor cores, since each row has a single query."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,13 @@ def frame_kernel(
     def load(ref: Ref) -> jax.Array:
         return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
 
-    def body(qkv: Ref, angles: Ref, where: Ref, cache: Ref, out: Ref) -> None:
+    def store(x: jax.Array, staged: Ref, destination: Ref) -> None:
+        # By way of shared memory: a warp's values do not fill whole cache lines, and jax 0.12 refuses such a store.
+        staged[...] = x.astype(staged.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged, destination)
+
+    def body(qkv: Ref, angles: Ref, where: Ref, cache: Ref, out: Ref, *staged: Ref) -> None:
         rows = pl.ds(lax.axis_index("tile") * TILE_ROWS, TILE_ROWS)
         layer, position = where[0], where[1]
         cos, sin = (
@@ -55,19 +61,20 @@ def frame_kernel(
 
         key_low, key_high = rotated(1)
         value = load(qkv.at[2, rows])
-        cache[layer, position, 0, rows, low] = key_low.astype(cache.dtype)
-        cache[layer, position, 0, rows, high] = key_high.astype(cache.dtype)
-        cache[layer, position, 1, rows] = value.astype(cache.dtype)
+        store(jnp.concatenate([key_low, key_high], axis=1), staged[0], cache.at[layer, position, 0, rows])
+        store(value, staged[1], cache.at[layer, position, 1, rows])
 
         ones = plgpu.layout_cast(jnp.ones(TILE_ROWS, jnp.float32), layout.reduce(1))
         _, total, weighted = lax.fori_loop(0, position, add_position, (score(key_low, key_high), ones, value))
-        out[rows] = (weighted / by_row(total, weighted)).astype(out.dtype)
+        store(weighted / by_row(total, weighted), staged[2], out.at[rows])
+        plgpu.wait_smem_to_gmem(0)
 
     angles = jnp.stack(rope_angles(jnp.arange(cache.shape[1]), head_dim, rope_base), axis=1)
     cache_ref = jax.new_ref(cache)
     result = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((num_rows, head_dim), qkv.dtype),
+        scratch_types=[plgpu.SMEM((TILE_ROWS, head_dim), qkv.dtype)] * 3,
         grid=(num_rows // TILE_ROWS,),
         grid_names=("tile",),
         kernel_name="frame_attention",

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -16,7 +17,7 @@ from omnijax.engine.batches import codec_inputs, talker_inputs
 from omnijax.engine.plan import make_plan
 from omnijax.engine.program import Program
 from omnijax.engine.steps import codec_step, empty_talker_state, talker_step
-from omnijax.pallas_kernels import pack, ring_attention, ring_cache, use_implementation
+from omnijax.pallas_kernels import frame_attention, frame_cache, pack, ring_attention, ring_cache, use_implementation
 from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS
 from tests.kernels.oracle import segments_of
 
@@ -52,3 +53,12 @@ def test_the_engine_on_the_kernels(tiny):
         assert np.linalg.norm(speech.audio - want) < 0.02 * np.linalg.norm(want)  # PyTorch's bfloat16 is at 0.01
     device = tts.engine.device
     assert len(kernels_in(device.talker_program.texts() + device.codec_program.texts())) == 3
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("head_dim", [16, 48, 64, 96, 128])
+def test_the_frame_kernel_lowers_for_other_head_sizes(head_dim, dtype):
+    x, cache = jnp.zeros((3, 4, head_dim), dtype), frame_cache(2, 8, 3, 4, head_dim, dtype)
+    step = jax.jit(functools.partial(frame_attention, rope_base=1e4, implementation="mosaic"))
+    assert "mosaic_gpu" in step.trace(x, x, x, cache, 0, 0).lower(lowering_platforms=("cuda",)).as_text()
