@@ -54,8 +54,8 @@ class HubRepository:
         if path := self.optional(name):
             return path
         raise self._unreachable or CheckpointError(
-            f"{constants.ENDPOINT} has no {name} for {self.repo_id}, and that is not a folder here either; "
-            "check the name, or download the model elsewhere and pass its folder"
+            f"{self.repo_id} is not a folder here, and {constants.ENDPOINT} has no {name} for it; "
+            "if the name is right, download the model elsewhere and pass its folder"
         )
 
     def file_names(self) -> tuple[str, ...]:
@@ -91,7 +91,7 @@ class HubRepository:
         advice = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check the connection"
         return CheckpointError(
             f"cannot reach {constants.ENDPOINT} to download {self.repo_id}; {advice}, set HF_ENDPOINT to a mirror, "
-            "or download the model elsewhere and pass its folder (with --codec, if it is the codec)"
+            "or download the model elsewhere and pass its folder"
         )
 
 

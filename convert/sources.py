@@ -43,7 +43,10 @@ def open_model(source: Source, codec: Source | None = None, *, every_file: bool 
     parts = open_source(source, every_file=every_file)
     if "talker" in parts and (codec is not None or "codec" not in parts):
         codec = _named_codec(parts["talker"]) if codec is None else codec
-        parts["codec"] = part_of(open_source(codec, every_file=every_file), "codec", codec)
+        try:
+            parts["codec"] = part_of(open_source(codec, every_file=every_file), "codec", codec)
+        except CheckpointError as error:
+            raise CheckpointError(f"the codec of {os.fspath(source)} (--codec sets it): {error}") from None
     return parts
 
 

@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 
 _MIN_SHARD_BYTES, _MAX_SHARD_BYTES = 8 << 20, 256 << 20
 _SHARDS_READ_AHEAD = 4
+_STAGING = ".incomplete"
 
 
 def is_store(folder: Path) -> bool:
@@ -45,23 +46,28 @@ def open_store(folder: Path) -> dict[str, Checkpoint]:
 
 def check_destination(folder: Path) -> None:
     """Refuses a destination that holds anything."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(path.suffix != _STAGING for path in folder.iterdir())):
         raise CheckpointError(f"{folder} already exists; remove it or choose another destination")
 
 
 def write_store(folder: Path, parts: Mapping[str, Checkpoint], advance: Callable[[int], None]) -> None:
     """Writes each part's tensors in their order, calling `advance` with the bytes done.
 
-    `folder` appears only when it is complete. A killed run leaves a hidden sibling with no manifest.
+    Nothing shows in `folder` until all is written. A killed run leaves only a hidden folder with no manifest.
     """
     check_destination(folder)
     folder = folder.resolve()
-    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.incomplete")
+    # A folder that exists is filled and not replaced: it may be a mount point, or a shell's working directory.
+    staging = (folder if folder.exists() else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}{_STAGING}"
     try:
         staging.mkdir(parents=True)
         entries = {part: _write_part(staging / part, checkpoint, advance) for part, checkpoint in parts.items()}
         (staging / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "parts": entries}), "utf-8")
-        os.replace(staging, folder)
+        if staging.parent == folder:
+            for name in (*parts, MANIFEST):
+                os.replace(staging / name, folder / name)
+        else:
+            os.replace(staging, folder)
     except CheckpointError:
         raise
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.

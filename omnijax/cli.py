@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that --help answers at once."""
 
+import importlib.metadata
 import logging
 import os
 import signal
@@ -18,10 +19,23 @@ app = typer.Typer(
 
 Model = Annotated[
     str | None,
-    typer.Option("--model", "-m", help="An alias (demo, local), a hub id, or a published or converted folder."),
+    typer.Option("--model", "-m", help="An alias (demo, the default, or local), a hub id, or a folder."),
 ]
 Codec = Annotated[str | None, typer.Option(help="A hub id or folder, in place of the codec that the model names.")]
 Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16. By default bfloat16 on a GPU, else float32.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("omnijax"))
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -31,7 +45,7 @@ def say(
     output: Annotated[Path, typer.Option("--output", "-o", help="A .wav, .mp3 or .pcm file.")] = Path("speech.wav"),
     ref_audio: Annotated[Path | None, typer.Option(help="A clip of the voice to use.")] = None,
     ref_text: Annotated[str | None, typer.Option(help="The clip's transcript, to continue from it.")] = None,
-    language: Annotated[str | None, typer.Option(help="A full English name, such as French.")] = None,
+    language: Annotated[str | None, typer.Option(help="A name or an ISO code, such as French or fr.")] = None,
     instructions: Annotated[str | None, typer.Option(help="How to speak.")] = None,
     duration: Annotated[float | None, typer.Option(min=0, max=86400, help="Wanted seconds: a hint.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the speech repeatable.")] = None,
@@ -46,7 +60,9 @@ def say(
     """Speak a text into an audio file."""
     from omnijax.audio.writing import file_format_of
     from omnijax.options import Options, checked_options
+    from omnijax.text.languages import language_name
 
+    language = language_name(language)
     text = _standard_input() if text is None else text
     options = Options(ref_text=ref_text, language=language, instructions=instructions, seed=seed, max_frames=max_frames)
     options.update(Options(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty))
@@ -67,6 +83,7 @@ def say(
     tts = load(model, codec, dtype, max_streams=1)
     if duration and duration > 0:
         options["duration_frames"] = max(1, int(duration * tts.sample_rate / tts.codec.hop))
+    logger.info("Speaking. The first run compiles, and later ones are quicker")
     speech = tts.speak(text, ref_audio, **options)
     speech.save(output)
     if speech.finish_reason == "length":
@@ -104,14 +121,19 @@ def convert(
 
     from omnijax.convert import conversion
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Cleans up after `kill` as after Ctrl-C.
+    signals: list[int] = []
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
     bar = progress.Progress("Converting", *columns, console=console.Console(stderr=True))
     task = bar.add_task("")
 
     def show(done: int, total: int) -> None:
+        # From here on there are files to clean up, which is safe only between shards.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: signals.append(number))
+        if signals:
+            raise typer.Exit(128 + signals[0])
         if not bar.console.is_terminal and 10 * done // total > 10 * bar.tasks[task].completed // total:
-            logger.info("Converted %d%% of %.0f MB", 100 * done // total, total / 1e6)
+            logger.info("Converted %d%% of %.1f MB", 100 * done // total, total / 1e6)
         bar.update(task, completed=done, total=total)
         if bar.console.is_terminal:
             bar.start()
@@ -126,6 +148,8 @@ def convert(
 
 def main() -> None:
     """Runs a command. A failure that is no bug is one line, with no traceback."""
+    # A KeyboardInterrupt can be swallowed by JAX's callbacks, or abort inside its imports. This ends the process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     package_logger = logging.getLogger("omnijax")
     package_logger.addHandler(logging.StreamHandler())
     package_logger.setLevel(logging.INFO)

@@ -63,7 +63,7 @@ def load(
         exact=max_streams is not None,
     )
     requests = _request_maker(talker_files, talker_table.abstract(dtype), plan)
-    _announce(plan, dtype)
+    _announce(dtype)
     runtime.enable_compilation_cache()
     talker, codec_model = talker_table.load(talker_files, dtype), codec_table.load(codec_files, dtype)
     engine = Engine(Device(talker, codec_model, plan, pcm16=for_server))
@@ -117,10 +117,9 @@ def _served_name(model: Source) -> str:
     return Path(model).resolve().name if os.path.isdir(os.path.expanduser(model)) else os.fspath(model)
 
 
-def _announce(plan: Plan, dtype: DTypeLike) -> None:
+def _announce(dtype: DTypeLike) -> None:
     reason = why_no_kernels()
     attention = f"plain JAX attention, since {reason}" if reason else "Mosaic GPU kernels"
     # On a GPU the plain paths are far slower, which a user should hear about.
     level = logging.WARNING if reason and runtime.on_gpu() else logging.INFO
     logger.log(level, "%s, %s, %s", jax.local_devices()[0].device_kind, dtype, attention)
-    logger.info("Memory plan: slots %d, cache pages %d, rows a request %d", plan.slots, plan.pages, plan.context_rows)

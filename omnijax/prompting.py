@@ -31,8 +31,8 @@ class RequestMaker:
         rows, primer = self.prompts.build(text, references, chosen)
         if len(rows) >= self.context_rows:
             raise InputError(
-                f"the text and reference take {len(rows)} rows, and this model holds {self.context_rows} "
-                "including the speech; send the text in shorter pieces",
+                f"the prompt takes {len(rows)} rows (one for each token, and each frame of a reference), and this "
+                f"model holds {self.context_rows} including the speech; send the text in shorter pieces",
                 "text",
             )
         greedy = chosen.get("greedy", False)

@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import numbers
 import os
 import threading
 from collections.abc import Callable
@@ -33,6 +34,15 @@ class References:
 
     def codes(self, clip: Clip) -> np.ndarray:
         """The clip's codes [frames, Q]."""
+        if not isinstance(clip, str | os.PathLike):
+            return self._codes(clip)
+        try:
+            return self._codes(Path(os.path.expanduser(clip)).read_bytes())
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise InputError(f"{os.fspath(clip)!r:.200}: {reason}", "ref_audio") from None
+
+    def _codes(self, clip: Clip) -> np.ndarray:
         key, decode = _identify(clip)
         if (codes := self._cached(key)) is not None:
             return codes
@@ -66,16 +76,10 @@ class References:
 
 def _identify(clip: Clip) -> tuple[bytes, Callable[[], tuple[np.ndarray, int]]]:
     """A digest of the clip's content, and a function that gives its samples and rate."""
-    if isinstance(clip, str | os.PathLike):
-        try:
-            clip = Path(os.path.expanduser(clip)).read_bytes()
-        except (OSError, ValueError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise InputError(f"cannot read the reference {os.fspath(clip)!r:.200}: {reason}", "ref_audio") from None
     if isinstance(clip, bytes):
         data = clip
         return b"file" + hashlib.sha256(data).digest(), lambda: decode_clip(data)
-    if not (isinstance(clip, tuple) and len(clip) == 2 and isinstance(clip[1], int | np.integer)):
+    if not (isinstance(clip, tuple) and len(clip) == 2 and isinstance(clip[1], numbers.Real)):
         raise InputError("ref_audio must be a path, a file's bytes, or (samples, sample rate)", "ref_audio")
     samples, rate = np.atleast_2d(np.asarray(clip[0])), int(clip[1])
     if samples.ndim != 2 or not 1 <= len(samples) <= _MAX_CHANNELS or samples.dtype.kind not in "fiu":

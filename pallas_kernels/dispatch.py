@@ -31,12 +31,12 @@ def use_implementation(implementation: Implementation) -> Iterator[None]:
 def why_no_kernels() -> str | None:
     """The reason that this process runs the plain JAX paths, or None if it can run the kernels."""
     device = jax.local_devices()[0]
+    if device.platform != "gpu":
+        return f"the device is a {device.platform.upper()}"
     if os.environ.get("OMNIJAX_KERNELS") == "reference":
         return "OMNIJAX_KERNELS=reference is set"
     if not JAX_HAS_KERNELS:
         return f"the kernels need jax>=0.11.2,<0.13 (Python 3.12 or newer) and this is {jax.__version__}"
-    if device.platform != "gpu":
-        return f"the device is a {device.platform.upper()}"
     # wgmma exists on Hopper alone: later cards dropped it.
     if not str(device.compute_capability).startswith("9."):
         return f"the kernels need a Hopper GPU (H100, H200) and this is a {device.device_kind}"

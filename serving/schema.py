@@ -9,7 +9,7 @@ import pydantic
 from omnijax.audio.writing import Layout, output_layout
 from omnijax.errors import InputError
 from omnijax.options import Options
-from omnijax.serving.languages import language_name
+from omnijax.text.languages import language_name
 
 OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-12-15")
 OPENAI_VOICES = frozenset(

@@ -16,6 +16,12 @@ from omnijax.serving.app import create_app
 logger = logging.getLogger(__name__)
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Stopping once the %d open requests have ended; Ctrl-C stops at once", len(self.server_state.tasks))
+        await super().shutdown(sockets)
+
+
 def serve(
     model: str | None,
     codec: str | None,
@@ -32,6 +38,8 @@ def serve(
         runtime.claim_free_gpu_memory()
         tts = load(model, codec, dtype, max_streams=max_streams, for_server=True)
         tts.engine.max_queue = max_queue
+        plan = tts.engine.plan
+        logger.info("Memory plan: %d streams at once, sharing %d pages of cache", plan.slots, plan.pages)
         logger.info("Loaded %s in %.1f s; compiling", tts.name, time.monotonic() - started)
         tts.warm_up()
         # Compiling leaves millions of objects, and each full collection would walk them with every stream paused.
@@ -41,7 +49,7 @@ def serve(
         listener.listen(2048)
         address = f"[{host}]" if ":" in host else host
         logger.info("Ready in %.1f s on http://%s:%d", time.monotonic() - started, address, listener.getsockname()[1])
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=75)).run([listener])
+        _Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=75)).run([listener])
 
 
 def _bind(host: str, port: int) -> socket.socket:

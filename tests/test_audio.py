@@ -74,6 +74,11 @@ def test_clips_are_read_by_content(container, codec, rate, layout):
     assert 0.3 < np.abs(audio).max() < 0.6
 
 
+def test_mp3_files_joined_end_to_end():
+    audio, rate = decode_clip(2 * encoded("mp3", "mp3", 44100, "mono"))
+    assert audio.shape[1] / rate == pytest.approx(1, abs=0.1)
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     (tmp_path / "other.wav").write_bytes(wav_bytes(tone(8000), 8000))
     monkeypatch.chdir(tmp_path)

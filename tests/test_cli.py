@@ -1,15 +1,20 @@
 """The commands, as processes."""
 
+import signal
 import socket
+import subprocess
+import sys
 
 import httpx
 import numpy as np
 import pytest
 
 import omnijax
+from benchmarks.full_size import MIMI
 from benchmarks.harness import running_server
 from omnijax.audio.reading import decode_clip
-from tests.helpers import assert_within, noise, run_cli, run_python, wav_bytes
+from omnijax.convert.random_weights import write_random_checkpoint
+from tests.helpers import ROOT, assert_within, eventually, noise, run_cli, run_python, wav_bytes
 
 
 def test_help_needs_no_jax():
@@ -20,7 +25,7 @@ def test_help_needs_no_jax():
 
 def test_say_passes_its_flags_on(tiny, tmp_path):
     (tmp_path / "clip.mp3").write_bytes(clip := wav_bytes(noise(0, 1, 9000), 8000))
-    flags = "--ref-text So. --language French --duration 2 --seed 4 --max-frames 9 --top-k 7 --dtype float32"
+    flags = "--ref-text So. --language fr --duration 2 --seed 4 --max-frames 9 --top-k 7 --dtype float32"
     paths = ("-m", tiny, "-o", tmp_path / "o.wav", "--ref-audio", tmp_path / "clip.mp3")
     result = run_cli("say", *paths, *flags.split(), input="\ufeffÇa va?\r\n")
     assert result.returncode == 0, result.stderr
@@ -44,6 +49,7 @@ def test_say_defaults_to_the_built_in_voice(tiny_mimi, tmp_path):
         (["say", "Hi", "-o", "a.txt"], ".wav, .mp3"),
         (["say", "Hi", "-o", "no/such/folder.wav"], "cannot write"),
         (["say", "Hi", "--ref-audio", "gone.wav"], "gone.wav does not exist"),
+        (["say", "Hi", "--language", "Frnch"], "'Frnch' is not known"),
         (["say", "Hi", "--top-p", "2"], "top_p must be"),
         (["say", "Hi", "-m", "demo", "--dtype", "int4"], "float32 or bfloat16"),
         (["serve", "--port", "0", "-m", "./gone"], "not a folder"),
@@ -59,6 +65,17 @@ def test_a_mistake_is_one_line(arguments, message):
 def test_a_port_in_use_is_reported_before_loading():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in run_cli("serve", "-m", "./gone", "--port", taken.getsockname()[1]).stderr
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_conversion_cleans_up(tmp_path, how):
+    write_random_checkpoint(tmp_path / "source", MIMI)
+    command = [sys.executable, "-m", "omnijax", "convert", tmp_path / "source", tmp_path / "out"]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE) as process:
+        eventually(lambda: list(tmp_path.glob(".out.*")))
+        process.send_signal(how)
+        assert b"Traceback" not in process.communicate()[1]
+    assert (process.returncode, [path.name for path in tmp_path.iterdir()]) == (128 + how, ["source"])
 
 
 def test_serve(tiny):

@@ -1,7 +1,10 @@
 """Decodes a clip by its content, whatever its file is called, and prepares it for a codec."""
 
+import contextlib
 import io
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +72,15 @@ def _decode_wav(data: bytes) -> tuple[np.ndarray, int] | None:
     return (to_float(np.atleast_2d(samples.T)), rate) if samples.size else None
 
 
+def _readable_frames(container: Any) -> Iterator[Any]:
+    """Skips a packet that does not decode, as players do: MP3 files joined end to end have a tag in mid-stream."""
+    import av
+
+    for packet in container.demux(audio=0) if container.streams.audio else ():
+        with contextlib.suppress(av.InvalidDataError):
+            yield from packet.decode()
+
+
 def _decode_with_ffmpeg(data: bytes) -> tuple[np.ndarray, int]:
     import av
 
@@ -77,7 +89,7 @@ def _decode_with_ffmpeg(data: bytes) -> tuple[np.ndarray, int]:
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     try:
         with av.open(io.BytesIO(data), "r", options=options) as container:
-            for frame in container.decode(audio=0) if container.streams.audio else ():
+            for frame in _readable_frames(container):
                 rate, samples = frame.sample_rate, samples + frame.samples
                 _check_length(samples, min(rate, CLIP_RATES[-1]))
                 pieces += [converted.to_ndarray() for converted in to_planar.resample(frame)]

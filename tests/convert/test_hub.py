@@ -60,7 +60,12 @@ def test_a_model_that_the_hub_lacks(hub, tmp_path):
     result = run_cli("convert", "org/typo", tmp_path / "out", env=environment(tmp_path, hub))
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1
-    assert "no config.json for org/typo" in line
+    assert all(words in line for words in ("org/typo", "no config.json"))
+
+
+def test_a_codec_that_the_hub_lacks(hub, tmp_path):
+    result = run_cli("convert", "demo", tmp_path / "out", env=environment(tmp_path, hub))
+    assert all(words in result.stderr for words in ("codec of demo (--codec", "kyutai/mimi"))
 
 
 def test_an_unreachable_hub_is_one_line(tmp_path):

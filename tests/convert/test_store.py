@@ -84,7 +84,10 @@ def test_nothing_is_overwritten(source, tmp_path):
             convert(source, destination)
     assert contents(source) == before
     (tmp_path / "empty").mkdir()
+    inode = (tmp_path / "empty").stat().st_ino
     convert(source.parent / "codec", tmp_path / "empty")
+    assert (tmp_path / "empty").stat().st_ino == inode
+    assert sorted(path.name for path in (tmp_path / "empty").iterdir()) == ["codec", "omnijax.json"]
     assert list(open_model(tmp_path / "empty")) == ["codec"]
 
 
