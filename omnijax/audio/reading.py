@@ -87,8 +87,10 @@ def _decode_with_ffmpeg(data: bytes) -> tuple[np.ndarray, int]:
     pieces, rate, samples = [], 0, 0
     to_planar = av.AudioResampler(format="fltp")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    # PyAV 18, the last for Python 3.11, otherwise refuses a file whose tags are not UTF-8.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(io.BytesIO(data), "r", options=options) as container:
+        with av.open(io.BytesIO(data), "r", options=options, **lenient) as container:
             for frame in _readable_frames(container):
                 rate, samples = frame.sample_rate, samples + frame.samples
                 _check_length(samples, min(rate, CLIP_RATES[-1]))
