@@ -51,10 +51,10 @@ def speak(port: int, index: int) -> tuple[np.ndarray, int]:
         return to_float(np.frombuffer(reply.read(), "<i2"))[None], int(reply.headers["X-Sample-Rate"])
 
 
-def served_clips(*server_arguments: str) -> list[tuple[np.ndarray, int]]:
+def served_clips() -> list[tuple[np.ndarray, int]]:
     """Every sentence, from `omnijax serve`."""
     with (
-        running_server("-m", "demo", *server_arguments) as server,
+        running_server("-m", "demo") as server,
         concurrent.futures.ThreadPoolExecutor(_AT_A_TIME) as pool,
     ):
         return list(pool.map(lambda index: speak(server.port, index), range(len(SENTENCES))))
