@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from omnijax.convert.checkpoint import Checkpoint
-from omnijax.convert.families import check_pair, checked_table
+from omnijax.convert.families import checked_pair, checked_table
 from omnijax.convert.sources import Source, open_model
 from omnijax.convert.store import check_destination, write_store
+from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
 
 
@@ -21,12 +22,15 @@ def convert(
     """Converts a talker with its codec, or a codec alone. `progress` is told the bytes done and the total."""
     folder = Path(os.path.expanduser(destination))
     check_destination(folder)
-    parts = {role: _in_loading_order(part) for role, part in open_model(source, codec, every_file=True).items()}
+    parts = open_model(source, codec, every_file=True)
     if "talker" in parts:
         parts["talker"].file("tokenizer.json")
-        check_pair(parts["talker"], parts["codec"])
+        tables = dict(zip(("talker", "codec"), checked_pair(parts["talker"], parts["codec"]), strict=True))
     elif codec is not None:
         raise CheckpointError(f"{os.fspath(source)} is itself a codec, so it takes no --codec")
+    else:
+        tables = {"codec": checked_table(parts["codec"])}
+    parts = {role: _in_loading_order(part, tables[role]) for role, part in parts.items()}
 
     total = sum(info.num_bytes for part in parts.values() for info in part.tensors.values())
     done = 0
@@ -41,6 +45,6 @@ def convert(
     write_store(folder, parts, advance)
 
 
-def _in_loading_order(checkpoint: Checkpoint) -> Checkpoint:
-    names = [*checked_table(checkpoint).required, *checkpoint.tensors]
+def _in_loading_order(checkpoint: Checkpoint, table: NameTable) -> Checkpoint:
+    names = [*table.required, *checkpoint.tensors]
     return dataclasses.replace(checkpoint, tensors={name: checkpoint.tensors[name] for name in names})

@@ -47,12 +47,13 @@ def checked_table(checkpoint: Checkpoint) -> NameTable:
     return table
 
 
-def check_pair(talker: Checkpoint, codec: Checkpoint) -> None:
-    """Raises unless the codec can decode what the talker draws."""
-    speaks = checked_table(talker).abstract("float32")
-    decodes = checked_table(codec).abstract("float32").format
+def checked_pair(talker: Checkpoint, codec: Checkpoint) -> tuple[NameTable, NameTable]:
+    """The checked tables of both, once it is known that the codec can decode what the talker draws."""
+    talker_table, codec_table = checked_table(talker), checked_table(codec)
+    speaks, decodes = talker_table.abstract("float32"), codec_table.abstract("float32").format
     if speaks.codebook_size != decodes.codebook_size or speaks.num_codebooks > decodes.num_codebooks:
         raise codec.config.error(
             f"this codec has {decodes.num_codebooks} codebooks of {decodes.codebook_size}, but {talker.name} "
             f"needs {speaks.num_codebooks} of {speaks.codebook_size}"
         )
+    return talker_table, codec_table

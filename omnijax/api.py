@@ -82,7 +82,7 @@ class TextToSpeech:
         """What `speak` gives for each text, in order, made as one batch."""
         if isinstance(texts, str):
             raise InputError("speak_many takes a list of texts; use speak for one", "text")
-        requests = [self.prepare(text, ref_audio, voice, **options) for text in texts]
+        requests = self._prepare_all(list(texts), ref_audio, voice, options)
         with contextlib.ExitStack() as stack:
             running = [stack.enter_context(_running(self.engine, request, streamed=False)) for request in requests]
             return [self._collect(events, request.seed) for events, request in zip(running, requests, strict=True)]
@@ -110,18 +110,22 @@ class TextToSpeech:
         self, text: str, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]
     ) -> Request:
         """Checks the arguments, encodes the references, and returns what `engine.submit` takes."""
-        if isinstance(text, str) and not text.strip():
-            raise InputError("there is no text to speak", "text")
-        clips = [clip for clip in (ref_audio if isinstance(ref_audio, list) else [ref_audio]) if clip is not None]
-        if voice not in (None, "default") and not clips:
-            raise InputError(f"there is no voice called {voice!r:.60}; give a clip of it as ref_audio", "voice")
-        checked = checked_options(options)
-        return self.requests.make(text, [self.references.codes(clip) for clip in clips], checked)
+        return self._prepare_all([text], ref_audio, voice, options)[0]
 
     def warm_up(self) -> None:
         """Compiles every program now, so that no later call does."""
         self.engine.device.warm_up()
         self.codec.encode(np.zeros((self.channels, self.codec.hop), np.float32))
+
+    def _prepare_all(self, texts: list[str], ref_audio: RefAudio, voice: str | None, options: Options) -> list[Request]:
+        if any(isinstance(text, str) and not text.strip() for text in texts):
+            raise InputError("there is no text to speak", "text")
+        clips = [clip for clip in (ref_audio if isinstance(ref_audio, list) else [ref_audio]) if clip is not None]
+        if voice not in (None, "default") and not clips:
+            raise InputError(f"there is no voice called {voice!r:.60}; give a clip of it as ref_audio", "voice")
+        checked_options(options)  # before the wait for the encoder
+        references = [self.references.codes(clip) for clip in clips]
+        return [self.requests.make(text, references, options) for text in texts]
 
     def _collect(self, events: Iterator[np.ndarray | Generation], seed: int) -> Speech:
         chunks = []

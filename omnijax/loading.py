@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from omnijax import runtime
 from omnijax.api import Talker, TextToSpeech
 from omnijax.convert.checkpoint import Checkpoint
-from omnijax.convert.families import check_pair, checked_table
+from omnijax.convert.families import checked_pair, checked_table
 from omnijax.convert.sources import Source, open_model, open_source, part_of
 from omnijax.engine.codec import Codec
 from omnijax.engine.device import Device
@@ -52,8 +52,7 @@ def load(
     dtype = runtime.resolve_dtype(dtype)
     parts = open_model(model, codec)
     talker_files, codec_files = part_of(parts, "talker", model), parts["codec"]
-    check_pair(talker_files, codec_files)
-    talker_table, codec_table = checked_table(talker_files), checked_table(codec_files)
+    talker_table, codec_table = checked_pair(talker_files, codec_files)
     plan = make_plan(
         talker_table.abstract(dtype),
         codec_table.abstract(dtype),

@@ -5,6 +5,7 @@ import base64
 import json
 import urllib.parse
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import fastapi
@@ -74,13 +75,8 @@ class SpeechResponse(fastapi.Response):
 
     async def _relay(self, send: Send) -> None:
         while isinstance(event := await self._events.get(), np.ndarray):
-            data = (
-                self._writer.write(event)
-                if self._writer.is_trivial
-                else await asyncio.to_thread(self._writer.write, event)
-            )
-            if data:
-                await self._send(send, self._framed(data))
+            if data := await self._encoded(self._writer.write, event):
+                await self._send(send, data)
         if isinstance(event, Generation):
             await self._finish(send, event)
             return
@@ -89,9 +85,7 @@ class SpeechResponse(fastapi.Response):
         raise event
 
     async def _finish(self, send: Send, result: Generation) -> None:
-        data = self._framed(
-            self._writer.finish() if self._writer.is_trivial else await asyncio.to_thread(self._writer.finish)
-        )
+        data = await self._encoded(self._writer.finish)
         if self._delivery == "sse":
             inputs, outputs = len(self._request.rows), len(result.frames)
             usage = {"input_tokens": inputs, "output_tokens": outputs, "total_tokens": inputs + outputs}
@@ -99,7 +93,9 @@ class SpeechResponse(fastapi.Response):
         self._headers_to_send |= {"X-Finish-Reason": result.finish_reason, "Content-Length": str(len(data))}
         await self._send(send, data, last=True)
 
-    def _framed(self, audio: bytes) -> bytes:
+    async def _encoded(self, write: Callable[..., bytes], *samples: np.ndarray) -> bytes:
+        """What `write` gives, framed for this reply. Resampling and MP3 run off the event loop."""
+        audio = write(*samples) if self._writer.is_trivial else await asyncio.to_thread(write, *samples)
         if self._delivery == "sse" and audio:
             return _sse("speech.audio.delta", audio=base64.b64encode(audio).decode())
         return audio

@@ -29,9 +29,9 @@ class _Queued(NamedTuple):
 class Engine:
     """Takes requests from any thread. Its own thread lives only while there is work, so it needs no closing."""
 
-    def __init__(self, device: Device, max_queue: int | None = None) -> None:
-        """Past `max_queue` requests waiting for a slot, `submit` refuses."""
-        self.device, self.plan, self.max_queue = device, device.plan, max_queue
+    def __init__(self, device: Device) -> None:
+        self.device, self.plan = device, device.plan
+        self.max_queue: int | None = None  # past this many requests waiting for a slot, `submit` refuses
         self.scheduler = Scheduler(device.plan, device.frame_s)
         self.healthy = True
         self._lock = threading.Lock()
