@@ -23,6 +23,10 @@ Model = Annotated[
 ]
 Codec = Annotated[str | None, typer.Option(help="A hub id or folder, in place of the codec that the model names.")]
 Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16. By default bfloat16 on a GPU, else float32.")]
+Quantize = Annotated[str | None, typer.Option(help="fp8: 8-bit matrix products on Hopper. Faster and less exact.")]
+RandomWeights = Annotated[
+    str | None, typer.Option(help="In place of --model: random weights at this model's published sizes (local).")
+]
 
 
 def _show_version(asked: bool) -> None:
@@ -56,6 +60,7 @@ def say(
     repetition_penalty: float | None = None,
     codec: Codec = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
 ) -> None:
     """Speak a text into an audio file."""
     from omnijax.audio.writing import file_format_of
@@ -80,7 +85,7 @@ def say(
 
     from omnijax.loading import load
 
-    tts = load(model, codec, dtype, max_streams=1)
+    tts = load(model, codec, dtype, max_streams=1, quantize=quantize)
     if duration and duration > 0:
         options["duration_frames"] = max(1, int(duration * tts.sample_rate / tts.codec.hop))
     logger.info("Speaking. The first run compiles, and later ones are quicker")
@@ -102,11 +107,23 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more are answered 429.")] = 1024,
     codec: Codec = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
+    random_weights: RandomWeights = None,
 ) -> None:
     """Serve OpenAI's speech API."""
     from omnijax.serving import server
 
-    server.serve(model, codec, dtype, host=host, port=port, max_streams=max_streams, max_queue=max_queue)
+    server.serve(
+        model,
+        codec,
+        dtype,
+        host=host,
+        port=port,
+        max_streams=max_streams,
+        max_queue=max_queue,
+        random_weights=random_weights,
+        quantize=quantize,
+    )
 
 
 @app.command()

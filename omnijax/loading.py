@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -11,7 +12,9 @@ from omnijax import runtime
 from omnijax.api import Talker, TextToSpeech
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.families import checked_pair, checked_table
+from omnijax.convert.random_models import random_tables, write_talker_files
 from omnijax.convert.sources import Source, open_model, open_source, part_of
+from omnijax.convert.table import NameTable
 from omnijax.engine.codec import Codec
 from omnijax.engine.device import Device
 from omnijax.engine.engine import Engine
@@ -36,6 +39,7 @@ def load(
     *,
     max_streams: int | None = None,
     for_server: bool = False,
+    quantize: str | None = None,
 ) -> TextToSpeech:
     """Loads a talker and its codec. Programs compile as they are first used, and stay in a cache on disk.
 
@@ -45,6 +49,7 @@ def load(
         dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
         max_streams: How many requests run at once. By default as many as fit, up to 8 on a CPU and 32 on a GPU.
         for_server: Raises that 32 to 256, and has the device round the audio to 16 bits.
+        quantize: "fp8" runs the layers' matrix products in 8-bit floats: faster, smaller and less exact.
     """
     if model is None:
         model = "demo"
@@ -52,7 +57,36 @@ def load(
     dtype = runtime.resolve_dtype(dtype)
     parts = open_model(model, codec)
     talker_files, codec_files = part_of(parts, "talker", model), parts["codec"]
-    talker_table, codec_table = checked_pair(talker_files, codec_files)
+    tables = checked_pair(talker_files, codec_files)
+    return _assemble(_served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
+
+
+def load_random(
+    name: str,
+    dtype: DTypeLike | None = None,
+    *,
+    max_streams: int | None = None,
+    for_server: bool = False,
+    quantize: str | None = None,
+) -> TextToSpeech:
+    """Like `load`, with random weights at the published sizes of `name`. It makes noise, at the real model's speed."""
+    dtype, tables = runtime.resolve_dtype(dtype), random_tables(name)
+    with tempfile.TemporaryDirectory() as folder:
+        files = write_talker_files(name, Path(folder))
+        return _assemble(name, tables, files, files, dtype, max_streams, for_server, quantize)
+
+
+def _assemble(
+    name: str,
+    tables: tuple[NameTable, NameTable],
+    talker_files: Checkpoint,
+    codec_files: Checkpoint,
+    dtype: DTypeLike,
+    max_streams: int | None,
+    for_server: bool,
+    quantize: str | None,
+) -> TextToSpeech:
+    talker_table, codec_table = tables
     plan = make_plan(
         talker_table.abstract(dtype),
         codec_table.abstract(dtype),
@@ -66,7 +100,7 @@ def load(
     runtime.enable_compilation_cache()
     talker, codec_model = talker_table.load(talker_files, dtype), codec_table.load(codec_files, dtype)
     engine = Engine(Device(talker, codec_model, plan, pcm16=for_server))
-    return TextToSpeech(_served_name(model), talker, Codec(codec_model), requests, engine)
+    return TextToSpeech(name, talker, Codec(codec_model), requests, engine)
 
 
 def load_talker(path: Source, dtype: DTypeLike | None = "float32", *, max_streams: int = 1) -> Talker:

@@ -63,6 +63,11 @@ def free_bytes() -> int:
     return limit - stats["bytes_in_use"]
 
 
+def peak_bytes() -> int | None:
+    """The most that JAX has held of a GPU's memory; None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
 def _driver_memory(ordinal: int) -> tuple[int, int] | None:
     """(free, total) bytes as the CUDA driver sees them; None without a driver or a card."""
     try:

@@ -10,7 +10,7 @@ import uvicorn
 from omnijax import runtime
 from omnijax.convert.sources import ALIASES
 from omnijax.errors import InputError
-from omnijax.loading import load
+from omnijax.loading import load, load_random
 from omnijax.serving.app import create_app
 
 logger = logging.getLogger(__name__)
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Stopping once the %d open requests have ended; Ctrl-C stops at once", len(self.server_state.tasks))
+        if peak := runtime.peak_bytes():
+            logger.info("Peak device memory: %.2f GB", peak / 1e9)
         await super().shutdown(sockets)
 
 
@@ -31,12 +33,19 @@ def serve(
     port: int,
     max_streams: int | None,
     max_queue: int,
+    random_weights: str | None = None,
+    quantize: str | None = None,
 ) -> None:
     """Runs until it is interrupted."""
+    if random_weights and (model or codec):
+        raise InputError("--random-weights takes the place of --model and --codec; give one or the other")
     started = time.monotonic()
     with _bind(host, port) as listener:
         runtime.claim_free_gpu_memory()
-        tts = load(model, codec, dtype, max_streams=max_streams, for_server=True)
+        if random_weights:
+            tts = load_random(random_weights, dtype, max_streams=max_streams, for_server=True, quantize=quantize)
+        else:
+            tts = load(model, codec, dtype, max_streams=max_streams, for_server=True, quantize=quantize)
         tts.engine.max_queue = max_queue
         plan = tts.engine.plan
         logger.info("Memory plan: %d streams at once, sharing %d pages of cache", plan.slots, plan.pages)
