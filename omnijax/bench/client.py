@@ -1,0 +1,203 @@
+"""An HTTP client that times audio and throws it away. A library's would cost more than the server under test."""
+
+import asyncio
+import dataclasses
+import json
+import time
+from typing import Any
+
+import httptools
+
+from omnijax.bench.clips import Pieces
+from omnijax.bench.profiles import Profile
+from omnijax.bench.target import Target
+
+PLAYER_DELAY_S = 0.1
+
+_MAX_ERROR_BYTES, _MAX_ERROR_CHARS = 4096, 300
+# One buffer serves every connection, since each read is parsed before the next begins.
+_BUFFER = memoryview(bytearray(1 << 20))
+
+
+@dataclasses.dataclass(slots=True)
+class Reply:
+    """One request as its client saw it, with a player that starts `PLAYER_DELAY_S` after the first byte."""
+
+    sample_rate: int
+    channels: int
+    started: float
+    first_audio_s: float = 0.0
+    total_s: float = 0.0
+    num_bytes: int = 0
+    shortfall_s: float = 0.0  # how much later the player would have had to start, never to run dry
+    status: int | None = None
+    media_type: str = ""
+    resent: bool = False
+    error: str | None = None
+
+    @property
+    def audio_s(self) -> float:
+        """How much audio has come."""
+        return self.num_bytes / (2 * self.sample_rate * self.channels)
+
+    def hear(self, num_bytes: int, now: float) -> None:
+        """Takes the next piece of audio."""
+        elapsed_s = now - self.started
+        if not self.num_bytes:
+            self.first_audio_s = elapsed_s
+        self.shortfall_s = max(self.shortfall_s, elapsed_s - self.first_audio_s - PLAYER_DELAY_S - self.audio_s)
+        self.num_bytes += num_bytes
+
+
+class Client:
+    """Makes one request at a time, on a connection that it keeps alive."""
+
+    def __init__(self, target: Target, profile: Profile, timeout_s: float) -> None:
+        self._target, self._profile, self._timeout_s = target, profile, timeout_s
+        self._connection: _Connection | None = None
+
+    async def connect(self) -> "_Connection":
+        """The open connection, or a new one."""
+        if not (self._connection and self._connection.is_open):
+            loop, target = asyncio.get_running_loop(), self._target
+            async with asyncio.timeout(self._timeout_s):
+                _, self._connection = await loop.create_connection(
+                    lambda: _Connection(self._timeout_s), target.host, target.port, ssl=target.tls
+                )
+        return self._connection
+
+    async def speak(self, body: Pieces) -> Reply:
+        """A failure is not raised, but left in the reply's `error`."""
+        request = (self._target.head(sum(map(len, body))), *body)
+        reply = Reply(self._profile.sample_rate, self._profile.channels, time.perf_counter())
+        try:
+            was_idle = bool(self._connection and self._connection.is_open)
+            connection = await self.connect()
+            await connection.exchange(request, reply)
+            if was_idle and connection.dropped_unanswered:
+                # HTTP lets a server close an idle connection while a request is on its way.
+                reply.error, reply.resent = None, True
+                await (await self.connect()).exchange(request, reply)
+        except OSError as error:
+            reply.error = f"cannot connect: {str(error) or 'timed out'}"
+        if reply.error:
+            reply.error = " ".join(self._target.without_key(reply.error).split())[:_MAX_ERROR_CHARS]
+        return reply
+
+    def close(self) -> None:
+        """Drops the connection, which cancels any request on it."""
+        if self._connection:
+            self._connection.close()
+
+
+class _Connection(asyncio.BufferedProtocol):
+    """The `on_` methods are called by the parser."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.is_open = self.dropped_unanswered = False
+        self._timeout_s, self._loop = timeout_s, asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._reply: Reply | None = None
+
+    async def exchange(self, request: Pieces, reply: Reply) -> None:
+        if not self.is_open:
+            reply.error = "the connection was closed before a reply"
+            return
+        self._reply, self._done = reply, self._loop.create_future()
+        self._headers: dict[bytes, bytes] = {}
+        self._complaint = b""
+        self._heard_at = time.perf_counter()
+        self._timer = self._loop.call_later(self._timeout_s, self._check_silence)
+        self._transport.writelines(request)
+        try:
+            await self._done
+        finally:
+            self._timer.cancel()
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.Transport = transport
+        self.is_open = True
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._heard_at = time.perf_counter()
+        try:
+            self._parser.feed_data(_BUFFER[:nbytes])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(f"the reply is not valid HTTP: {error}")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_open = False
+        if not (reply := self._reply):
+            return
+        if reply.status is None:
+            self.dropped_unanswered = not self._headers
+            self._finish("the connection was closed before a reply")
+        elif reply.status == 200 and (exc or self._headers.keys() & {b"content-length", b"transfer-encoding"}):
+            self._finish("the reply was cut short")
+        else:
+            self._finish()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._reply:
+            self._headers[name.lower()] = value.strip()
+
+    def on_headers_complete(self) -> None:
+        if (reply := self._reply) and (status := self._parser.get_status_code()) >= 200:
+            reply.status = status
+            reply.media_type = self._headers.get(b"content-type", b"").decode("latin-1").split(";")[0].lower()
+            reply.sample_rate = self._number(b"x-sample-rate") or reply.sample_rate
+            reply.channels = self._number(b"x-channels") or reply.channels
+
+    def on_body(self, body: bytes) -> None:
+        if not (reply := self._reply):
+            return
+        if reply.status == 200:
+            reply.hear(len(body), self._heard_at)
+        else:
+            self._complaint = (self._complaint + body)[:_MAX_ERROR_BYTES]
+
+    def on_message_complete(self) -> None:
+        if self._reply and self._reply.status is None:
+            return
+        self._finish()
+        if not self._parser.should_keep_alive():
+            self.close()
+
+    def _number(self, header: bytes) -> int | None:
+        value = self._headers.get(header, b"")
+        return int(value) if value.isdigit() else None
+
+    def _check_silence(self) -> None:
+        if (left_s := self._heard_at + self._timeout_s - time.perf_counter()) > 0:
+            self._timer = self._loop.call_later(left_s, self._check_silence)
+        else:
+            self._fail(f"timed out: nothing came for {self._timeout_s:g} s")
+
+    def _fail(self, error: str) -> None:
+        self._finish(error)
+        self.close()
+
+    def _finish(self, error: str | None = None) -> None:
+        reply, self._reply = self._reply, None
+        if not reply:
+            return
+        reply.total_s = time.perf_counter() - reply.started
+        reply.error = error if reply.status in (None, 200) else f"HTTP {reply.status}: {_message(self._complaint)}"
+        if not self._done.done():
+            self._done.set_result(None)
+
+
+def _message(body: bytes) -> str:
+    """What OpenAI's error envelope says, or else the body as it is."""
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace")

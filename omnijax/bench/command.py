@@ -1,0 +1,186 @@
+"""One benchmark from start to end: the server, the runs, the printed report and the results file."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omnijax.bench import figures, machine
+from omnijax.bench.load import Load
+from omnijax.bench.profiles import Profile, profile_named
+from omnijax.bench.server import ERROR_PREFIX, running_server
+from omnijax.bench.target import Target
+from omnijax.bench.workload import STANDARD_REFERENCES, Run
+from omnijax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+_MAX_LOG_LINES = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The command's options. `serve` holds those of `omnijax serve`, by flag."""
+
+    runs: list[Run]
+    serve: dict[str, str] = dataclasses.field(default_factory=dict)
+    url: str | None = None
+    profile: str = "omnijax"
+    api_key: str | None = None
+    sample_rate: int | None = None
+    channels: int | None = None
+    references: int = STANDARD_REFERENCES
+    timeout_s: float = 120
+    json_path: Path | None = None
+
+
+def benchmark(settings: Settings) -> bool:
+    """Runs and reports, and says whether every request succeeded."""
+    _check(settings)
+    # Without --url the port is not known yet. This load is only checked, before the wait for a server.
+    target = Target("http://127.0.0.1" if settings.url is None else settings.url, settings.api_key)
+    _load(settings, target).check(settings.runs)
+    _allow_many_connections()
+    results: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        **machine.setting(with_card=target.is_local),
+        "profile": settings.profile,
+        "url": settings.url and target.url,
+        "options": {flag.removeprefix("--").replace("-", "_"): value for flag, value in settings.serve.items()},
+        **dict.fromkeys(("start_s", "server_log", "peak_device_memory_gb", "peak_card_memory_gb")),
+        "complete": False,
+        "runs": [],
+    }
+    server, samples = None, []
+    try:
+        with _exit_on_signals(), contextlib.ExitStack() as stack:
+            if results["card"]:
+                samples = stack.enter_context(machine.card_memory_samples())
+            if settings.url is None:
+                arguments = (f"{flag}={value}" for flag, value in settings.serve.items())
+                server = stack.enter_context(running_server(*arguments, on_line=_relay))
+                results["start_s"] = round(server.start_s, 1)
+                results["server_log"] = [line.rstrip() for line in server.log[:_MAX_LOG_LINES]]
+                target = Target(f"http://127.0.0.1:{server.port}")
+            _measure(settings, _load(settings, target), results, samples)
+    finally:
+        # A benchmark that measured nothing leaves an earlier file as it was.
+        if server or results["runs"]:
+            results["peak_device_memory_gb"] = server and server.peak_memory_gb
+            results["peak_card_memory_gb"] = max(samples, default=None)
+            _save(results, settings.json_path)
+        if results["runs"]:
+            _print_summary(results)
+    return not any(run["failures"]["count"] or run["warm_up_failures"]["count"] for run in results["runs"])
+
+
+def _check(settings: Settings) -> None:
+    if settings.url is None and (settings.profile != "omnijax" or settings.api_key):
+        profile_named(settings.profile)
+        raise InputError("--profile and --api-key describe a server that is running already; give its --url")
+    if settings.url is not None and (flags := [flag for flag in settings.serve if flag != "--model"]):
+        raise InputError(f"{flags[0]} sets up the server that the benchmark starts, so it cannot go with --url")
+    if not 0 < settings.timeout_s <= 86400:
+        raise InputError(f"--timeout must be more than 0 and at most 86400 seconds, not {settings.timeout_s:g}")
+    if path := settings.json_path:
+        folder = path.resolve().parent
+        if (path.exists() and not path.is_file()) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"cannot write {path}: it must be a file in a folder that exists and is writable")
+
+
+def _load(settings: Settings, target: Target) -> Load:
+    exact = "--random-weights" in settings.serve
+    return Load(target, _profile(settings), settings.references, timeout_s=settings.timeout_s, exact=exact)
+
+
+def _profile(settings: Settings) -> Profile:
+    profile = profile_named(settings.profile)
+    model = {"model": settings.serve["--model"]} if settings.url and "--model" in settings.serve else {}
+    return dataclasses.replace(
+        profile,
+        fields={**profile.fields, **model},
+        sample_rate=settings.sample_rate or profile.sample_rate,
+        channels=settings.channels or profile.channels,
+    )
+
+
+def _measure(settings: Settings, load: Load, results: dict[str, Any], samples: list[float]) -> None:
+    if load.workload.profile.chooses_layout and not (settings.sample_rate or settings.channels):
+        load.use_native_layout()
+    load.fit_to_model()
+    load.check(settings.runs)
+    for run in settings.runs:
+        logger.info("Running %s:%d:%d", *run)
+        first_sample = max(len(samples) - 1, 0)
+        measured = load.measure(run) | {"peak_card_memory_gb": max(samples[first_sample:], default=None)}
+        results["runs"].append(measured)
+        results["peak_card_memory_gb"] = max(samples, default=None)
+        _save(results, settings.json_path)
+        print(figures.describe(measured), flush=True)
+    results["complete"] = True
+
+
+def _relay(line: str) -> None:
+    # The line with which a server gives up becomes the benchmark's own error.
+    if not line.startswith(ERROR_PREFIX):
+        logger.info("server: %s", line.rstrip())
+
+
+def _save(results: dict[str, Any], path: Path | None) -> None:
+    """Replaces the file in one step, so that it is whole whenever the benchmark is killed."""
+    if path:
+        path = path.resolve()
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text(json.dumps(results, indent=1) + "\n")
+        draft.replace(path)
+
+
+def _print_summary(results: dict[str, Any]) -> None:
+    print(f"\n{figures.table(results['runs'])}")
+    facts = {
+        "start_s": "Start-up: {} s",
+        "peak_device_memory_gb": "Peak device memory: {} GB",
+        "peak_card_memory_gb": "Peak memory in use on the card: {} GB",
+    }
+    for key, line in facts.items():
+        if results[key] is not None:
+            print(line.format(results[key]))
+
+
+def _allow_many_connections() -> None:
+    """Raises the limit on open files, which is 256 on some systems, for this process and its server."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < 8192:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(hard, 8192), hard))
+
+
+@contextlib.contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Turns a signal to end into SystemExit, so that the server is stopped on the way out."""
+
+    def leave(number: int, frame: object) -> None:
+        try:
+            # Raised here, inside one of the parser's or the loop's callbacks, the exception could be swallowed.
+            asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + number)
+        except RuntimeError:
+            sys.exit(128 + number)
+
+    numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    before = {n: signal.signal(n, leave) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,96 @@
+"""From replies to figures, and from figures to text."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from omnijax.bench.client import Reply
+from omnijax.bench.clips import FRAME_S
+
+_MAX_MESSAGES = 5
+_BUSY_CLIENT_SHARE = 0.8
+
+
+def summary(replies: Sequence[Reply], wall_s: float, cpu_s: float) -> dict[str, Any]:
+    """Failed requests add to the wall time and to nothing else. A figure with no request behind it is None."""
+    good = [reply for reply in replies if not reply.error]
+    audio_s, stalled = sum(reply.audio_s for reply in good), sum(reply.shortfall_s > 0 for reply in good)
+    return {
+        "sample_rate": good[0].sample_rate if good else None,
+        "channels": good[0].channels if good else None,
+        "wall_s": round(wall_s, 3),
+        "audio_s": round(audio_s, 2),
+        "audio_s_per_s": round(audio_s / wall_s, 2),
+        "requests_per_s": round(len(good) / wall_s, 2),
+        "first_audio_ms": _spread([1000 * reply.first_audio_s for reply in good], 1),
+        "real_time_factor": _spread([reply.total_s / reply.audio_s for reply in good], 4),
+        "ms_per_frame": round(1000 * FRAME_S * sum(reply.total_s for reply in good) / audio_s, 2) if good else None,
+        "stalled": {
+            "count": stalled,
+            "share": round(stalled / len(good), 4) if good else None,
+            "worst_ms": round(1000 * max((reply.shortfall_s for reply in good), default=0), 1),
+        },
+        "failures": failures(replies),
+        "resent": sum(reply.resent for reply in replies),
+        "client_cpu_share": round(cpu_s / wall_s, 3),
+    }
+
+
+def failures(replies: Sequence[Reply]) -> dict[str, Any]:
+    """How many failed, and how often each of the first few messages came."""
+    counts = collections.Counter(reply.error for reply in replies if reply.error)
+    return {"count": counts.total(), "messages": dict(list(counts.items())[:_MAX_MESSAGES])}
+
+
+def describe(run: dict[str, Any]) -> str:
+    """One run in a line, and below it whatever a reader of that line should know."""
+    cells = {title: cell(run) for title, cell in _COLUMNS.items()}
+    lines = [
+        f"{run['workload']}:{run['streams']}:{run['requests']}  {cells['audio s/s']} audio s/s, first audio "
+        f"{cells['first ms']} ms (p99 {cells['p99']}), {cells['ms/frame']} ms a frame, "
+        f"{run['stalled']['count']} stalled, {run['failures']['count']} failed"
+    ]
+    for key, when in (("warm_up_failures", " in the warm-up"), ("failures", "")):
+        lines += [f"  {count} failed{when}: {message}" for message, count in run[key]["messages"].items()]
+    if run["ended_early"]:
+        lines.append(f"  {run['ended_early']} ended before their last frame")
+    if run["client_cpu_share"] > _BUSY_CLIENT_SHARE:
+        lines.append(f"  the client used {cells['client']} of a core, so it may be the limit here")
+    return "\n".join(lines)
+
+
+def table(runs: Sequence[dict[str, Any]]) -> str:
+    """A row for each run."""
+    rows = [list(_COLUMNS), *([cell(run) for cell in _COLUMNS.values()] for run in runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    return "\n".join(lines if all(run["standard_size"] for run in runs) else [*lines, "* not the standard size"])
+
+
+def _spread(values: list[float], digits: int) -> dict[str, float | None]:
+    if not values:
+        return dict.fromkeys(("mean", "p50", "p99"))
+    found = {"mean": np.mean(values), "p50": np.median(values), "p99": np.percentile(values, 99)}
+    return {name: round(float(value), digits) for name, value in found.items()}
+
+
+def _shown(value: float | None, spec: str = ".1f") -> str:
+    return "-" if value is None else format(value, spec)
+
+
+_COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "workload": lambda run: run["workload"] + ("" if run["standard_size"] else "*"),
+    "streams": lambda run: str(run["streams"]),
+    "audio s/s": lambda run: _shown(run["audio_s_per_s"]),
+    "first ms": lambda run: _shown(run["first_audio_ms"]["mean"]),
+    "p50": lambda run: _shown(run["first_audio_ms"]["p50"]),
+    "p99": lambda run: _shown(run["first_audio_ms"]["p99"]),
+    "RTF": lambda run: _shown(run["real_time_factor"]["mean"], ".3f"),
+    "ms/frame": lambda run: _shown(run["ms_per_frame"], ".2f"),
+    "stalled": lambda run: f"{run['stalled']['count']} ({_shown(run['stalled']['share'], '.1%')})",
+    "worst ms": lambda run: _shown(run["stalled"]["worst_ms"], ".0f"),
+    "failed": lambda run: f"{run['failures']['count']}/{run['requests']}",
+    "client": lambda run: _shown(run["client_cpu_share"], ".0%"),
+}

@@ -1,0 +1,160 @@
+"""Puts load on one server: finds what its model takes, warms it up, and runs closed loops."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from typing import Any, NamedTuple
+
+from omnijax.bench import figures
+from omnijax.bench.client import Client, Reply
+from omnijax.bench.clips import FRAME_S
+from omnijax.bench.profiles import Profile
+from omnijax.bench.target import Target
+from omnijax.bench.workload import STANDARD_REFERENCES, TEXT_TOKENS, Job, Run, Workload, standard_requests
+from omnijax.errors import InputError, OmnijaxError
+
+try:
+    from uvloop import new_event_loop
+except ImportError:
+    from asyncio import new_event_loop  # type: ignore[assignment]
+
+logger = logging.getLogger(__name__)
+
+_NOT_PCM = ("text/", "application/json", "audio/mpeg", "audio/wav", "audio/x-wav", "audio/ogg", "audio/flac")
+_REFUSALS = (400, 413, 422)
+_SHORT_TEXT_TOKENS = (18, 24)
+_BRIEF_FRAMES, _CACHING_STREAMS, _WARM_UP_STREAMS = 2, 16, 4
+
+
+class Outcome(NamedTuple):
+    """A closed loop's replies, in the order of its jobs."""
+
+    replies: list[Reply]
+    wall_s: float
+    cpu_s: float
+
+
+class Load:
+    """Runs on one server. With `exact`, a reply must have all the frames that it may, as from random weights."""
+
+    def __init__(
+        self,
+        target: Target,
+        profile: Profile,
+        references: int = STANDARD_REFERENCES,
+        *,
+        timeout_s: float = 120,
+        exact: bool = False,
+    ) -> None:
+        self.workload = Workload(profile, references if profile.takes_references else 0)
+        self._target, self._timeout_s, self._exact = target, timeout_s, exact
+        self._num_cached = 0
+
+    def use_native_layout(self) -> None:
+        """Asks for the model's own rate and channels from now on. The headers of a WAV reply tell them."""
+        profile = self.workload.profile
+        as_wav = dataclasses.replace(profile, fields={**profile.fields, "response_format": "wav"}, chooses_layout=False)
+        job = Workload(as_wav, 0).job("standard", 0, _SHORT_TEXT_TOKENS[0], _BRIEF_FRAMES)
+        (reply,) = self._closed_loop([job], 1).replies
+        self.workload.profile = dataclasses.replace(profile, sample_rate=reply.sample_rate, channels=reply.channels)
+
+    def fit_to_model(self) -> None:
+        """Leaves out references, and then shortens texts, if the server refuses the longest standard request."""
+        profile, references = self.workload.profile, self.workload.references
+        attempts = dict.fromkeys([(references, TEXT_TOKENS), (0, TEXT_TOKENS), (0, _SHORT_TEXT_TOKENS)])
+        errors: list[str] = []
+        for count, tokens in attempts:
+            workload = Workload(profile, count, tokens)
+            (reply,) = self._checked([workload.job("standard", 0, tokens[1], _BRIEF_FRAMES)], 1).replies
+            if not reply.error:
+                if errors:
+                    change = "no references" if tokens == TEXT_TOKENS else "short texts and no references"
+                    logger.warning("Sending %s, since the server refuses a standard request (%s)", change, errors[0])
+                self.workload = workload
+                return
+            errors.append(reply.error)
+            if reply.status not in _REFUSALS:
+                break
+        raise OmnijaxError(f"a first request to {self._target.url} failed: {errors[0]}")
+
+    def check(self, runs: list[Run]) -> None:
+        """Refuses the runs that would not measure what their name says."""
+        for run in runs:
+            if run.workload in ("continuation", "uncached") and not self.workload.references:
+                raise InputError(f"the workload {run.workload} needs references, and none are sent to this server")
+            if run.workload == "continuation" and not self.workload.profile.continues:
+                raise InputError("this profile's server ignores ref_text, so it has no continuation workload")
+            if run.workload == "long" and not self.workload.profile.takes_max_frames:
+                raise InputError("this profile cannot set the output's length, so it has no long workload")
+
+    def measure(self, run: Run) -> dict[str, Any]:
+        """Warms up, runs, and gives the figures."""
+        warm_up = self._warm_up(run)
+        jobs = self.workload.jobs(run.workload, run.requests)
+        outcome = self._checked(jobs, run.streams)
+        pairs = list(zip(jobs, outcome.replies, strict=True))
+        return {
+            **run._asdict(),
+            "references": run.requests if run.workload == "uncached" else self.workload.references,
+            "standard_size": run.requests >= standard_requests(run.streams)
+            and (run.workload == "uncached" or self.workload.references == STANDARD_REFERENCES),
+            **figures.summary(*outcome),
+            "ended_early": sum(not reply.error and _missing_frames(job, reply) > 0 for job, reply in pairs),
+            "warm_up_failures": figures.failures(warm_up),
+        }
+
+    def _warm_up(self, run: Run) -> list[Reply]:
+        """Has the server cache the references that `run` sends, and then speak a few requests of its kind."""
+        workload = self.workload
+        # New references may push the cached ones out.
+        needed = 0 if run.workload == "uncached" else min(workload.references, run.requests)
+        brief = [workload.job("standard", n, TEXT_TOKENS[0], _BRIEF_FRAMES) for n in range(self._num_cached, needed)]
+        self._num_cached = max(self._num_cached, needed) if needed else 0
+        whole = workload.jobs(run.workload.replace("long", "standard"), min(run.streams, _WARM_UP_STREAMS))
+        return self._checked(brief, _CACHING_STREAMS).replies + self._checked(whole, _WARM_UP_STREAMS).replies
+
+    def _checked(self, jobs: list[Job], streams: int) -> Outcome:
+        outcome = self._closed_loop(jobs, streams)
+        for job, reply in zip(jobs, outcome.replies, strict=True):
+            reply.error = reply.error or self._fault(job, reply)
+        return outcome
+
+    def _fault(self, job: Job, reply: Reply) -> str | None:
+        if reply.media_type.startswith(_NOT_PCM):
+            return f"the reply is {reply.media_type}, not PCM; is --profile right?"
+        if not reply.num_bytes:
+            return "the reply holds no audio"
+        missing = _missing_frames(job, reply)
+        # Counting with too small a rate would overstate the throughput.
+        if job.max_frames and missing <= -job.max_frames:
+            return "the reply holds twice the audio asked for, or more; check --profile, --sample-rate and --channels"
+        return "the reply does not hold the frames asked for" if self._exact and missing else None
+
+    def _closed_loop(self, jobs: list[Job], streams: int) -> Outcome:
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            return runner.run(self._keep_busy(jobs, min(streams, len(jobs))))
+
+    async def _keep_busy(self, jobs: list[Job], streams: int) -> Outcome:
+        clients = [Client(self._target, self.workload.profile, self._timeout_s) for _ in range(streams)]
+        waiting = enumerate(jobs)
+        replies: dict[int, Reply] = {}
+
+        async def work(client: Client) -> None:
+            for number, job in waiting:
+                replies[number] = await client.speak(job.body)
+
+        try:
+            # A client that cannot connect now tries again with its first request, and reports it then.
+            await asyncio.gather(*(client.connect() for client in clients), return_exceptions=True)
+            wall, cpu = time.perf_counter(), time.process_time()
+            await asyncio.gather(*map(work, clients))
+            wall_s, cpu_s = time.perf_counter() - wall, time.process_time() - cpu
+        finally:
+            for client in clients:
+                client.close()
+        return Outcome([replies[number] for number in range(len(jobs))], wall_s, cpu_s)
+
+
+def _missing_frames(job: Job, reply: Reply) -> int:
+    return job.max_frames - round(reply.audio_s / FRAME_S) if job.max_frames else 0

@@ -1,0 +1,44 @@
+"""How each server is asked for streamed PCM, and what it then sends."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from omnijax.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The layout is that of Local v1.5, and counts only where a reply's headers name none."""
+
+    fields: Mapping[str, Any]
+    sample_rate: int
+    channels: int
+    chooses_layout: bool = False  # whether a request may name the rate and channels
+    takes_references: bool = True
+    takes_max_frames: bool = True
+    continues: bool = True  # whether `ref_text` makes the model continue the reference
+
+    def request_fields(self) -> dict[str, Any]:
+        """What every request carries."""
+        layout = {"sample_rate": self.sample_rate, "channels": self.channels} if self.chooses_layout else {}
+        return {"response_format": "pcm", **self.fields, **layout}
+
+
+PROFILES = {
+    "omnijax": Profile({"stream_format": "audio"}, 48000, 2, chooses_layout=True),
+    # `stream` alone would select server-sent events, and `sample_rate` is refused.
+    "vllm-omni": Profile({"stream": True, "stream_format": "audio"}, 48000, 2),
+    # `stream_format` alone would not stream.
+    "sglang-omni": Profile({"stream": True}, 48000, 1, continues=False),
+    "openai": Profile(
+        {"model": "gpt-4o-mini-tts", "voice": "alloy"}, 24000, 1, takes_references=False, takes_max_frames=False
+    ),
+}
+
+
+def profile_named(name: str) -> Profile:
+    """One of `PROFILES`."""
+    if name not in PROFILES:
+        raise InputError(f"there is no profile {name!r}; choose from {', '.join(PROFILES)}")
+    return PROFILES[name]

@@ -1,0 +1,79 @@
+"""`omnijax serve` in a process of its own."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from omnijax.errors import OmnijaxError
+
+ERROR_PREFIX = "omnijax: "
+
+_STOP_TIMEOUT_S = 20
+
+
+class Server(NamedTuple):
+    """A server that has become ready."""
+
+    port: int
+    start_s: float  # from launching the process until it listens
+    log: list[str]  # grows while the server runs, and is complete once it has been stopped
+
+    @property
+    def peak_memory_gb(self) -> float | None:
+        """The most that JAX held of the GPU's memory, which the server logs as it stops."""
+        peaks = (re.match(r"Peak device memory: ([\d.]+) GB", line) for line in reversed(self.log))
+        return next((float(peak[1]) for peak in peaks if peak), None)
+
+
+@contextlib.contextmanager
+def running_server(
+    *arguments: str, env: dict[str, str] | None = None, on_line: Callable[[str], None] = lambda line: None
+) -> Iterator[Server]:
+    """Starts a server on a free loopback port, and stops it afterwards. `on_line` is given each line of its log."""
+    log: list[str] = []
+    command = [sys.executable, "-m", "omnijax", "serve", "--port", "0", *arguments]
+    started = time.monotonic()
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", env=os.environ | (env or {})
+    )
+
+    def lines() -> Iterator[str]:
+        for line in process.stderr or ():
+            log.append(line)
+            on_line(line)
+            yield line
+
+    unread = lines()
+    # A server whose log is not read would block on it.
+    reader = threading.Thread(target=list, args=(unread,), daemon=True)
+    try:
+        for line in unread:
+            if ready := re.match(r"Ready in .* on http://.*:(\d+)$", line):
+                break
+        else:
+            raise _early_end(process.wait(), log)
+        reader.start()
+        yield Server(int(ready[1]), time.monotonic() - started, log)
+    finally:
+        try:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_TIMEOUT_S)
+        finally:
+            process.kill()
+            process.wait()
+        if reader.is_alive():
+            reader.join(_STOP_TIMEOUT_S)
+
+
+def _early_end(status: int, log: list[str]) -> OmnijaxError:
+    reasons = [line.removeprefix(ERROR_PREFIX).strip() for line in log if line.startswith(ERROR_PREFIX)]
+    error = OmnijaxError(f"the server did not start: {reasons[-1] if reasons else f'it ended with status {status}'}")
+    error.add_note("".join(log[-40:]))
+    return error

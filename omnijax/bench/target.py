@@ -1,0 +1,54 @@
+"""Where requests go."""
+
+import ipaddress
+import ssl
+import urllib.parse
+
+from omnijax.errors import InputError
+
+_ROUTE = "/v1/audio/speech"
+
+
+class Target:
+    """The speech route of a server. `url` may stop at the host, at /v1 or at the route itself."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        try:
+            parts = urllib.parse.urlsplit(url)
+            port, self.host = parts.port, parts.hostname or ""
+            authority = parts.netloc.encode("idna").decode()
+        except ValueError:
+            raise _bad_url(url) from None
+        if "@" in parts.netloc:
+            raise InputError("--url cannot hold a user name or password; give the key as --api-key")
+        if parts.scheme not in ("http", "https") or not self.host or " " in self.host or port == 0 or parts.query:
+            raise _bad_url(url)
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InputError("--api-key must be one line of ASCII")
+        self.tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self.port, self._api_key = port or (443 if self.tls else 80), api_key
+        prefix = parts.path.rstrip("/").removesuffix(_ROUTE).removesuffix("/v1")
+        path = urllib.parse.quote(prefix, safe="/%:@") + _ROUTE
+        self.url = f"{parts.scheme}://{authority}{path}"
+        key = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
+        self._head = f"POST {path} HTTP/1.1\r\nHost: {authority}\r\n{key}Content-Type: application/json\r\n".encode()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the address is this machine's loopback."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def head(self, body_bytes: int) -> bytes:
+        """What precedes a request's body."""
+        return b"%bContent-Length: %d\r\n\r\n" % (self._head, body_bytes)
+
+    def without_key(self, text: str) -> str:
+        """A server's message, fit to be saved: some quote the key that they refuse."""
+        return text.replace(self._api_key, "<key>") if self._api_key else text
+
+
+def _bad_url(url: str) -> InputError:
+    return InputError(f"--url must look like http://127.0.0.1:8000, with no query, not {url!r}")
