@@ -25,12 +25,13 @@ def curves(results: dict[str, Any], workloads: list[str], label: str | None) -> 
     """A labelled line for each of `workloads` that the file holds. Runs with failures are left out."""
     name = label or " ".join(filter(None, (results["profile"], results["options"].get("quantize"))))
     card = (results["card"] or "card unknown").removeprefix("NVIDIA ")
+    weights = " with random weights" if "random_weights" in results["options"] else ""
     found = []
     for workload in workloads:
         runs = [run for run in results["runs"] if run["workload"] == workload and not run["failures"]["count"]]
         size = "" if all(run["standard_size"] for run in runs) else ", not the standard size"
         if points := sorted(Point(run["streams"], run["first_audio_ms"]["mean"], run["audio_s_per_s"]) for run in runs):
-            found.append((f"{name}, {workload} ({card}, measured{size})", points))
+            found.append((f"{name}, {workload} ({card}, measured{weights}{size})", points))
     return found
 
 
