@@ -105,9 +105,9 @@ def _stage_config(module: Settings, source: str, inputs: int, window: int, store
             norm="layer",
             norm_eps=1e-5,
             rope_base=module.number("max_period", default=10000),
-            layer_scale=module.get("layer_scale") is not None
-            or f"{source}.transformer.layers.0.layer_scale_1.scale" in stored,
         ),
+        has_layer_scales=module.get("layer_scale") is not None
+        or f"{source}.transformer.layers.0.layer_scale_1.scale" in stored,
         window=window,
         inputs=inputs,
         outputs=outputs,
@@ -134,11 +134,12 @@ def _stage_rules(stage: StageConfig, source: str, target: str, stored: Container
             "up.weight": tensor(name("ffn.0.weight", "linear1.weight"), c.ffn_width, c.width),
             "down.weight": tensor(name("ffn.2.weight", "linear2.weight"), c.width, c.ffn_width),
         }
-        for number, block in ((1, "attention"), (2, "ffn")):
+        for number, block, last in ((1, "attention", "out.weight"), (2, "ffn", "down.weight")):
             parts[f"{block}_norm.weight"] = tensor(name(f"norm{number}.weight"), c.width)
             parts[f"{block}_norm.bias"] = tensor(name(f"norm{number}.bias"), c.width)
-            if c.layer_scale:
-                parts[f"{block}_scale"] = tensor(name(f"layer_scale_{number}.scale"), c.width)
+            if stage.has_layer_scales:
+                scale = {name(f"layer_scale_{number}.scale"): (c.width,)}
+                parts[last] = Part({**parts[last].tensors, **scale}, _fold_layer_scale)
         return parts
 
     rules = stacked(f"{target}.transformer.layers", map(layer, range(c.layers)))
@@ -147,6 +148,11 @@ def _stage_rules(stage: StageConfig, source: str, target: str, stored: Container
     if stage.has_output_projection:
         rules[f"{target}.output.weight"] = tensor(f"{source}.output_proj.weight", stage.outputs, c.width)
     return rules
+
+
+def _fold_layer_scale(weight: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """With the scale in the weights, the product can add its result straight to the residual stream."""
+    return np.multiply(weight, scale[:, None], dtype=np.float32)
 
 
 def _quantizer_rules(c: MossCodecConfig, stored: Container[str]) -> Rules:

@@ -1,5 +1,6 @@
 """Puts a model together: finds its files, plans its memory, loads its weights and starts its engine."""
 
+import concurrent.futures
 import logging
 import os
 import tempfile
@@ -20,15 +21,17 @@ from omnijax.engine.device import Device
 from omnijax.engine.engine import Engine
 from omnijax.engine.plan import Plan, make_plan
 from omnijax.errors import CheckpointError, InputError
+from omnijax.models.fp8 import quantize_layers
 from omnijax.models.interfaces import TalkerModel
 from omnijax.options import checked_options
-from omnijax.pallas_kernels.dispatch import why_no_kernels
+from omnijax.pallas_kernels.dispatch import current_implementation, why_no_kernels
 from omnijax.prompting import RequestMaker
 from omnijax.text.families import PROMPT_BUILDERS
 from omnijax.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_KERNEL_NAMES = {"mosaic": "Mosaic GPU kernels", "portable": "portable Mosaic GPU kernels", "reference": "plain JAX"}
 _CPU_STREAMS, _GPU_STREAMS, _GPU_SERVER_STREAMS = 8, 32, 256
 
 
@@ -49,7 +52,7 @@ def load(
         dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
         max_streams: How many requests run at once. By default as many as fit, up to 8 on a CPU and 32 on a GPU.
         for_server: Raises that 32 to 256, and has the device round the audio to 16 bits.
-        quantize: "fp8" runs the layers' matrix products in 8-bit floats: faster, smaller and less exact.
+        quantize: "fp8" runs the backbone's matrix products in 8-bit floats: faster, smaller and less exact.
     """
     if model is None:
         model = "demo"
@@ -87,6 +90,7 @@ def _assemble(
     quantize: str | None,
 ) -> TextToSpeech:
     talker_table, codec_table = tables
+    _check_quantize(quantize)
     plan = make_plan(
         talker_table.abstract(dtype),
         codec_table.abstract(dtype),
@@ -98,14 +102,21 @@ def _assemble(
     requests = _request_maker(talker_files, talker_table.abstract(dtype), plan)
     _announce(dtype)
     runtime.enable_compilation_cache()
-    talker, codec_model = talker_table.load(talker_files, dtype), codec_table.load(codec_files, dtype)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        loading_codec = pool.submit(codec_table.load, codec_files, dtype)
+        talker, codec_model = talker_table.load(talker_files, dtype), loading_codec.result()
+    if quantize:
+        quantize_layers(talker.backbone)
     engine = Engine(Device(talker, codec_model, plan, pcm16=for_server))
     return TextToSpeech(name, talker, Codec(codec_model), requests, engine)
 
 
-def load_talker(path: Source, dtype: DTypeLike | None = "float32", *, max_streams: int = 1) -> Talker:
+def load_talker(
+    path: Source, dtype: DTypeLike | None = "float32", *, max_streams: int = 1, quantize: str | None = None
+) -> Talker:
     """Loads a talker alone. Its codec is neither opened nor downloaded."""
     dtype = runtime.resolve_dtype(dtype)
+    _check_quantize(quantize)
     files = part_of(open_source(path), "talker", path)
     table = checked_table(files)
     streams = _streams(max_streams, 1)
@@ -113,6 +124,8 @@ def load_talker(path: Source, dtype: DTypeLike | None = "float32", *, max_stream
     requests = _request_maker(files, table.abstract(dtype), plan)
     runtime.enable_compilation_cache()
     model = table.load(files, dtype)
+    if quantize:
+        quantize_layers(model.backbone)
     return Talker(model, requests, Engine(Device(model, None, plan)))
 
 
@@ -130,6 +143,16 @@ def _streams(asked: int | None, on_a_gpu: int) -> int:
     if not isinstance(asked, int) or asked < 1:
         raise InputError(f"max_streams must be a whole number, 1 or more, not {asked!r}", "max_streams")
     return asked
+
+
+def _check_quantize(quantize: str | None) -> None:
+    if quantize not in (None, "fp8"):
+        raise InputError(f"quantize must be fp8, not {quantize!r}", "quantize")
+    device = jax.local_devices()[0]
+    if quantize and not (runtime.on_gpu() and float(device.compute_capability) >= 8.9):
+        logger.warning(
+            "This %s has no 8-bit matrix unit: fp8 will sound as it would with one, but slowly", device.device_kind
+        )
 
 
 def _request_maker(files: Checkpoint, model: TalkerModel, plan: Plan) -> RequestMaker:
@@ -152,7 +175,7 @@ def _served_name(model: Source) -> str:
 
 def _announce(dtype: DTypeLike) -> None:
     reason = why_no_kernels()
-    attention = f"plain JAX attention, since {reason}" if reason else "Mosaic GPU kernels"
+    attention = f"plain JAX attention, since {reason}" if reason else _KERNEL_NAMES[current_implementation()]
     # On a GPU the plain paths are far slower, which a user should hear about.
     level = logging.WARNING if reason and runtime.on_gpu() else logging.INFO
     logger.log(level, "%s, %s, %s", jax.local_devices()[0].device_kind, dtype, attention)

@@ -1,6 +1,7 @@
 """Turns reference clips into codes, and remembers them by the audio's content."""
 
 import collections
+import dataclasses
 import hashlib
 import numbers
 import os
@@ -12,9 +13,19 @@ import numpy as np
 
 from omnijax.audio.reading import decode_clip, prepare_reference, to_float
 from omnijax.engine.codec import Codec
+from omnijax.engine.plan import CONCURRENT_ENCODES
 from omnijax.errors import InputError
 
-Clip = str | os.PathLike[str] | bytes | tuple[np.ndarray, int]
+
+@dataclasses.dataclass(frozen=True)
+class WrappedClip:
+    """A file inside a text, such as a data URL. It is unwrapped only if that text has not been seen before."""
+
+    text: str
+    unwrap: Callable[[], bytes | None]
+
+
+Clip = str | os.PathLike[str] | bytes | tuple[np.ndarray, int] | WrappedClip
 """A file's path, a file's bytes, or (samples [channels, samples] or [samples], sample rate)."""
 
 _MAX_CACHED_FRAMES = 500_000  # 11 hours of references, in about 24 MB
@@ -29,11 +40,16 @@ class References:
         self._cache: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
         self._cached_frames = 0
         self._lock = threading.Lock()
-        # The memory plan has room for one encoder state.
-        self._encoding = threading.Lock()
+        # A clip always takes the same lock, so that it is encoded once however many requests bring it together.
+        self._encoding = [threading.Lock() for _ in range(CONCURRENT_ENCODES)]
 
     def codes(self, clip: Clip) -> np.ndarray:
         """The clip's codes [frames, Q]."""
+        if isinstance(clip, WrappedClip):
+            key = b"text" + hashlib.sha256(clip.text.encode(errors="surrogatepass")).digest()
+            if (codes := self._cached(key)) is None:
+                self._remember(key, codes := self._codes(clip.unwrap() or b""))
+            return codes
         if not isinstance(clip, str | os.PathLike):
             return self._codes(clip)
         try:
@@ -53,7 +69,7 @@ class References:
             raise InputError(
                 f"the reference is shorter than a frame ({frame_ms} ms); 3 to 30 s works best", "ref_audio"
             )
-        with self._encoding:
+        with self._encoding[key[-1] % CONCURRENT_ENCODES]:
             if (codes := self._cached(key)) is None:
                 codes = codec.encode(audio, self._num_codebooks).copy()
                 self._remember(key, codes)
@@ -68,8 +84,8 @@ class References:
     def _remember(self, key: bytes, codes: np.ndarray) -> None:
         codes.flags.writeable = False
         with self._lock:
+            self._cached_frames += len(codes) * (key not in self._cache)
             self._cache[key] = codes
-            self._cached_frames += len(codes)
             while self._cached_frames > _MAX_CACHED_FRAMES:
                 self._cached_frames -= len(self._cache.popitem(last=False)[1])
 

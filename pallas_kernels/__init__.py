@@ -1,7 +1,8 @@
-"""Attention kernels: one public function per operation, each with a plain JAX reference."""
+"""Kernels: one public function per operation, each with a plain JAX reference."""
 
 from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
 from omnijax.pallas_kernels.frame import frame_attention, frame_cache
+from omnijax.pallas_kernels.norm import normalise
 from omnijax.pallas_kernels.packing import PAGE_ROWS, Packing, Segments, pack
 from omnijax.pallas_kernels.paged import paged_attention, paged_cache
 from omnijax.pallas_kernels.ring import ring_attention, ring_cache
@@ -14,6 +15,7 @@ __all__ = [
     "Segments",
     "frame_attention",
     "frame_cache",
+    "normalise",
     "pack",
     "paged_attention",
     "paged_cache",

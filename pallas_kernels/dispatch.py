@@ -5,12 +5,14 @@ import contextvars
 import functools
 import logging
 import os
+import re
 from collections.abc import Iterator
 from typing import Literal
 
 import jax
 
-Implementation = Literal["reference", "mosaic"]
+Implementation = Literal["reference", "mosaic", "portable"]
+"""Plain JAX; Mosaic GPU with Hopper's own instructions; Mosaic GPU for any card since the A100."""
 
 logger = logging.getLogger(__name__)
 _forced: contextvars.ContextVar[Implementation | None] = contextvars.ContextVar("kernels", default=None)
@@ -37,23 +39,41 @@ def why_no_kernels() -> str | None:
         return "OMNIJAX_KERNELS=reference is set"
     if not JAX_HAS_KERNELS:
         return f"the kernels need jax>=0.11.2,<0.13 (Python 3.12 or newer) and this is {jax.__version__}"
-    # wgmma exists on Hopper alone: later cards dropped it.
-    if not str(device.compute_capability).startswith("9."):
-        return f"the kernels need a Hopper GPU (H100, H200) and this is a {device.device_kind}"
+    if not re.match(r"([89]|\d\d)\.", str(device.compute_capability)):
+        return f"the kernels need an A100 or a newer NVIDIA card and this is a {device.device_kind}"
+    if _kernels_for(device) == "portable":
+        from omnijax.pallas_kernels.self_check import portable_fault
+
+        return portable_fault()
     return None
 
 
-def choose(operation: str, requested: Implementation | None, obstacle: str | None) -> Implementation:
-    """Resolves an `implementation` argument. `obstacle` says why the operands do not suit the kernel."""
-    if requested == "mosaic" and obstacle:
+def current_implementation() -> Implementation:
+    """What runs where the shapes allow it."""
+    return _forced.get() or ("reference" if why_no_kernels() else _kernels_for(jax.local_devices()[0]))
+
+
+def choose(
+    operation: str, requested: Implementation | None, obstacle: str | None, *, quiet: bool = False
+) -> Implementation:
+    """Resolves an `implementation` argument. `obstacle` says why the operands do not suit the kernel.
+
+    Falling back is logged once, unless it costs so little that `quiet` is set.
+    """
+    if requested not in (None, "reference") and obstacle:
         raise ValueError(f"{operation} has no Mosaic kernel here: {obstacle}")
-    if requested is not None:
-        return requested
-    wanted = _forced.get() or ("reference" if why_no_kernels() else "mosaic")
-    if wanted == "mosaic" and obstacle:
-        _log_once(f"{operation} runs in plain JAX: {obstacle}")
+    wanted = requested or current_implementation()
+    if wanted != "reference" and obstacle:
+        if not quiet:
+            _log_once(f"{operation} runs in plain JAX: {obstacle}")
         return "reference"
     return wanted
+
+
+def _kernels_for(device: jax.Device) -> Implementation:
+    # wgmma exists on Hopper alone: later cards dropped it.
+    hopper = str(device.compute_capability).startswith("9.")
+    return "mosaic" if hopper and os.environ.get("OMNIJAX_KERNELS") != "portable" else "portable"
 
 
 def wgmma_obstacle(query: jax.Array) -> str | None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from omnijax.pallas_kernels.dispatch import Implementation, choose
+from omnijax.pallas_kernels.dispatch import Implementation, choose, current_implementation
 from omnijax.pallas_kernels.packing import TILE_ROWS
 from omnijax.pallas_kernels.rope import rope_angles, rotate
 
@@ -35,6 +35,8 @@ def frame_attention(
     """
     head_dim = query.shape[-1]
     obstacle = f"the kernel takes heads in multiples of 16, not {head_dim}" if head_dim % 16 else None
+    if (implementation or current_implementation()) == "portable":
+        obstacle = "the kernel is for Hopper"
     chosen = choose("frame_attention", implementation, obstacle)
     return _frame_attention(query, key, value, cache, layer, position, rope_base, chosen)
 
@@ -52,7 +54,12 @@ def _frame_attention(
 ) -> tuple[jax.Array, jax.Array]:
     streams, heads, head_dim = query.shape
     # Every head of every stream is a problem of its own: one row.
-    qkv = jnp.stack([query, key, value]).reshape(3, streams * heads, head_dim)
+    qkv = (
+        jnp.concatenate([query, key, value], axis=1)
+        .reshape(streams, 3, -1)
+        .swapaxes(0, 1)
+        .reshape(3, streams * heads, head_dim)
+    )
     qkv = jnp.pad(qkv, ((0, 0), (0, cache.shape[3] - streams * heads), (0, 0)))
     if implementation == "mosaic":
         from omnijax.pallas_kernels.frame_mosaic import frame_kernel

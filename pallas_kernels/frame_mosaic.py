@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from omnijax.pallas_kernels.flash_mosaic import Ref, by_row
+from omnijax.pallas_kernels.common_mosaic import Ref, by_row, kernel
 from omnijax.pallas_kernels.packing import TILE_ROWS
-from omnijax.pallas_kernels.rope import rope_angles
+from omnijax.pallas_kernels.rope import rope_frequencies
 
 
 def frame_kernel(
@@ -29,9 +30,9 @@ def frame_kernel(
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staged, destination)
 
-    def body(qkv: Ref, angles: Ref, where: Ref, cache: Ref, out: Ref, *staged: Ref) -> None:
+    def body(qkv: Ref, angles: Ref, layer: Ref, position: Ref, cache: Ref, out: Ref, *staged: Ref) -> None:
         rows = pl.ds(lax.axis_index("tile") * TILE_ROWS, TILE_ROWS)
-        layer, position = where[0], where[1]
+        layer, position = layer[0], position[0]
         cos, sin = (
             lax.broadcast_in_dim(
                 plgpu.load(angles.at[position, part], layout=layout.reduce(0), optimized=False),
@@ -69,14 +70,16 @@ def frame_kernel(
         store(weighted / by_row(total, weighted), staged[2], out.at[rows])
         plgpu.wait_smem_to_gmem(0)
 
-    angles = jnp.stack(rope_angles(jnp.arange(cache.shape[1]), head_dim, rope_base), axis=1)
+    turns = np.arange(cache.shape[1], dtype=np.float32)[:, None] * rope_frequencies(head_dim, rope_base)
+    angles = np.stack([np.cos(turns), np.sin(turns)], axis=1)
     cache_ref = jax.new_ref(cache)
-    result = plgpu.kernel(
+    result = kernel(
         body,
+        "frame_attention",
+        hopper=True,
         out_type=jax.ShapeDtypeStruct((num_rows, head_dim), qkv.dtype),
         scratch_types=[plgpu.SMEM((TILE_ROWS, head_dim), qkv.dtype)] * 3,
         grid=(num_rows // TILE_ROWS,),
         grid_names=("tile",),
-        kernel_name="frame_attention",
-    )(qkv, angles, jnp.stack([layer, position]), cache_ref)
+    )(qkv, angles, layer[None], position[None], cache_ref)
     return result, jax.freeze(cache_ref)

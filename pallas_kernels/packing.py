@@ -11,6 +11,9 @@ PAGE_ROWS = 64
 TILE_ROWS = 64
 """Query rows that one block of a kernel handles: the height of a `wgmma`."""
 
+ROW_ALIGNMENT = 8
+"""A block of keys must start at a multiple of this many rows: the height of a swizzled tile."""
+
 
 class Segments(NamedTuple):
     """One run of consecutive rows per stream; every field is int32 [segments].
@@ -69,8 +72,13 @@ def pack(segments: Segments, num_rows: int, group: int = 1) -> Packing:
     """Lays out `segments` over `num_rows` rows. `group` is the number of query heads per key head."""
     # The kernels treat the heads of a group as further query rows, so that they share one read of the keys.
     grouped = segments._replace(length=segments.length * group)
-    tiles = split_into_tiles(grouped, num_rows * group, TILE_ROWS)
+    tiles = split_into_tiles(grouped, num_rows * group, max(TILE_ROWS // group, 1) * group)
     return Packing(segments, locate_rows(segments, num_rows), jnp.stack(tiles, axis=1))
+
+
+def pad_for_kernels(x: jax.Array) -> jax.Array:
+    """x [rows, width] with as many rows as whole blocks can be read from."""
+    return jnp.pad(x, ((0, max(TILE_ROWS - len(x), -len(x) % ROW_ALIGNMENT)), (0, 0)))
 
 
 def locate_rows(segments: Segments, num_rows: int) -> Rows:

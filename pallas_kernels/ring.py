@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from omnijax.pallas_kernels import tiled
 from omnijax.pallas_kernels.dispatch import Implementation, choose, wgmma_obstacle
 from omnijax.pallas_kernels.packing import PAGE_ROWS, Packing
+from omnijax.pallas_kernels.rope import Angles
 
 
 def ring_cache(layers: int, slots: int, window: int, width: int, dtype: DTypeLike) -> jax.Array:
@@ -25,18 +26,19 @@ def ring_attention(
     packing: Packing,
     *,
     window: int,
+    angles: Angles | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Query i sees key j of its own stream exactly when 0 <= i - j < window.
 
-    query, key and value are packed [rows, heads, head_dim], already rotated. Returns the result in the
-    same shape, with zeros in padding rows, and the cache with the new rows written to `layer`.
+    query, key and value are packed [rows, heads, head_dim]; query and key are rotated by `angles`, if given.
+    Returns the result in the same shape, with zeros in padding rows, and the cache with the new rows in `layer`.
 
     The ring is read before it is written, so a segment may be longer than the window. What a ring
     holds is worked out from positions alone: a slot needs no clearing, as long as its values are finite.
     """
-    chosen = choose("ring_attention", implementation, wgmma_obstacle(query))
-    return _ring_attention(query, key, value, cache, layer, packing, window, chosen)
+    chosen = choose("ring_attention", implementation, wgmma_obstacle(value))
+    return _ring_attention(query, key, value, cache, layer, packing, angles, window, chosen)
 
 
 @functools.partial(jax.jit, static_argnames=("window", "implementation"))
@@ -47,16 +49,20 @@ def _ring_attention(
     cache: jax.Array,
     layer: jax.Array,
     packing: Packing,
+    angles: Angles | None,
     window: int,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
-    fresh = tiled.join_keys_values(key, value)
-    if implementation == "mosaic":
+    # Where the three are slices of one product, XLA undoes the joining here and below, and copies nothing.
+    query_key = tiled.rotated_pair(query, key, angles, cache.dtype)
+    fresh = tiled.join_keys_values(query_key[:, query.shape[1] :], value)
+    if implementation != "reference":
         from omnijax.pallas_kernels.ring_mosaic import ring_kernel
 
-        result = ring_kernel(query, fresh, cache, layer, packing.tile_table, window)
+        qkv = jnp.concatenate([query, key, value], axis=1).astype(cache.dtype)
+        result = ring_kernel(query_key, qkv, cache, layer, packing.tile_table, window, implementation)
     else:
-        result = _reference(query, fresh, cache, layer, packing, window)
+        result = _reference(query_key[:, : query.shape[1]], fresh, cache, layer, packing, window)
 
     # Without the barrier XLA may schedule the write first, and copy the whole cache to keep the old one.
     result, cache = jax.lax.optimization_barrier((result, cache))

@@ -1,76 +1,93 @@
-"""The Hopper kernel of `ring_attention`. It reads each ring where it lies, a page at a time."""
+"""The kernel of `ring_attention`. It reads each ring where it lies, a page at a time."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from omnijax.pallas_kernels import flash_mosaic as flash
-from omnijax.pallas_kernels.flash_mosaic import Ref
-from omnijax.pallas_kernels.packing import PAGE_ROWS, TILE_ROWS
+from omnijax.pallas_kernels.common_mosaic import Ref, kernel
+from omnijax.pallas_kernels.cores_mosaic import CORES, Load
+from omnijax.pallas_kernels.packing import PAGE_ROWS, ROW_ALIGNMENT, TILE_ROWS, pad_for_kernels
 
 
 def ring_kernel(
-    query: jax.Array, fresh: jax.Array, cache: jax.Array, layer: jax.Array, tile_table: jax.Array, window: int
+    query_key: jax.Array,
+    qkv: jax.Array,
+    cache: jax.Array,
+    layer: jax.Array,
+    tile_table: jax.Array,
+    window: int,
+    implementation: str,
 ) -> jax.Array:
-    """Attention of query [rows, heads, head_dim] over the rings, then the call's own `fresh` cache rows."""
-    num_rows, heads, head_dim = query.shape
-    width, ring_pages = heads * head_dim, cache.shape[2] // PAGE_ROWS
+    """Attention over the rings, then over the call's own rows. Returns [rows, heads, head_dim].
 
-    def body(query: Ref, fresh: Ref, cache: Ref, layer: Ref, table: Ref, out: Ref, *memory: Ref) -> None:
-        scratch, tile, layer_index = flash.Scratch(*memory), flash.read_tile(table), layer[0]
-        column = lax.axis_index("head") * head_dim
-        head, value_head = pl.ds(column, head_dim), pl.ds(width + column, head_dim)
+    query_key is [rows, 2 * heads, head_dim], rotated. Of qkv [rows, 3 * heads, head_dim] only the values are read:
+    taking it whole saves copying them out.
+    """
+    heads, head_dim = qkv.shape[1] // 3, qkv.shape[2]
+    width, ring_pages, core_type = heads * head_dim, cache.shape[2] // PAGE_ROWS, CORES[implementation]
+    operands = [pad_for_kernels(x.reshape(len(x), -1)) for x in (query_key, qkv)]
+    num_rows = len(operands[0])
+
+    def body(query_key: Ref, qkv: Ref, cache: Ref, layer: Ref, table: Ref, out: Ref, *memory: Ref) -> None:
+        core, tile, layer_index, head = core_type(*memory), flash.read_tile(table), layer[0], lax.axis_index("head")
+        first, second, third = (pl.ds(part * width + head * head_dim, head_dim) for part in range(3))
 
         first_query = tile.position + tile.offset
         oldest_key = jnp.maximum(first_query - window + 1, 0)
         first_page = lax.div(oldest_key, PAGE_ROWS)
         old_blocks = jnp.where(oldest_key < tile.position, pl.cdiv(tile.position, PAGE_ROWS) - first_page, 0)
         segment_row = tile.first - tile.offset
-        first_fresh = lax.div(segment_row + jnp.maximum(oldest_key - tile.position, 0), flash.ROW_ALIGNMENT)
-        fresh_blocks = pl.cdiv(tile.first + tile.num_rows - first_fresh * flash.ROW_ALIGNMENT, PAGE_ROWS)
+        first_fresh = lax.div(segment_row + jnp.maximum(oldest_key - tile.position, 0), ROW_ALIGNMENT)
+        fresh_blocks = pl.cdiv(tile.first + tile.num_rows - first_fresh * ROW_ALIGNMENT, PAGE_ROWS)
 
-        def fresh_row(block: jax.Array) -> jax.Array:
-            return (first_fresh + (block - old_blocks) * (PAGE_ROWS // flash.ROW_ALIGNMENT)) * flash.ROW_ALIGNMENT
+        def fresh_rows(block: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """Where a block of the call's own rows should start, and where it must, so as not to pass their end."""
+            wanted = first_fresh + (block - old_blocks) * (PAGE_ROWS // ROW_ALIGNMENT)
+            return wanted * ROW_ALIGNMENT, jnp.minimum(wanted, (num_rows - PAGE_ROWS) // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
-        def fetch(block: jax.Array, load: flash.Load) -> None:
-            @pl.when(block < old_blocks)
-            def _from_ring() -> None:
+        def fetch(block: jax.Array, load: Load) -> None:
+            def from_ring() -> None:
                 rows = pl.ds(lax.rem(first_page + block, ring_pages) * PAGE_ROWS, PAGE_ROWS)
-                load(*(cache.at[layer_index, tile.slot, rows, part] for part in (head, value_head)))
+                load(*(cache.at[layer_index, tile.slot, rows, part] for part in (first, second)))
 
-            @pl.when(block >= old_blocks)
-            def _from_this_call() -> None:
-                rows = pl.ds(fresh_row(block), PAGE_ROWS)
-                load(fresh.at[rows, head], fresh.at[rows, value_head])
+            def from_this_call() -> None:
+                rows = pl.ds(fresh_rows(block)[1], PAGE_ROWS)
+                load(query_key.at[rows, second], qkv.at[rows, third])
 
-        def visible(block: jax.Array) -> jax.Array:
-            old = block < old_blocks
-            fresh_key = tile.position + fresh_row(block) - segment_row
-            first_key = jnp.where(old, (first_page + block) * PAGE_ROWS, fresh_key)
+            lax.cond(block < old_blocks, from_ring, from_this_call)
+
+        def visible(block: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            old, (wanted, read) = block < old_blocks, fresh_rows(block)
+            first_key = jnp.where(old, (first_page + block) * PAGE_ROWS, tile.position + read - segment_row)
             # From the segment's start on, a ring page is a lap out of date; before it, fresh rows are a neighbour's.
             boundary = tile.position - first_key
-            start, end = jnp.where(old, 0, boundary), jnp.where(old, boundary, PAGE_ROWS)
-            row, key = flash.score_indices()
-            distance = row - key + (first_query - first_key)
-            return (distance >= 0) & (distance < window) & (key >= start) & (key < end)
+            start = jnp.where(old, 0, jnp.maximum(boundary, wanted - read))
+            end = row + (first_query - first_key + 1)
+            return jnp.maximum(end - window, start), jnp.minimum(end, jnp.where(old, boundary, PAGE_ROWS))
 
         @pl.when(tile.num_rows > 0)
         def _attend() -> None:
             num_blocks = jnp.where(tile.slot < 0, 0, old_blocks + fresh_blocks)
-            flash.attend_tile(scratch, query.at[pl.ds(tile.first, TILE_ROWS), head], num_blocks, fetch, visible)
-            flash.store_tile(scratch, tile, lambda rows: out.at[rows, head])
+            shift = flash.attend_tile(core, query_key.at[:, first], tile, num_blocks, fetch, visible)
 
-    # Whole tiles are read even where a segment ends, so the operands are padded to keep that in bounds.
-    spare = ((0, TILE_ROWS + -num_rows % flash.ROW_ALIGNMENT), (0, 0))
-    result = plgpu.kernel(
+            def copy(done: jax.Array | int, size: int) -> None:
+                core.copy_out(core.result.at[pl.ds(shift + done, size)], out.at[pl.ds(tile.first + done, size), first])
+
+            # A copy has a fixed size, and the rows after the tile's own are a neighbour's.
+            eights = lax.div(tile.num_rows, 8)
+            pl.loop(0, eights)(lambda index: copy(8 * index, 8))
+            pl.loop(8 * eights, tile.num_rows)(lambda row: copy(row, 1))
+            core.end()
+
+    result = kernel(
         body,
-        out_type=jax.ShapeDtypeStruct((max(num_rows, TILE_ROWS), width), query.dtype),
-        scratch_types=flash.scratch_types(head_dim, query.dtype),
+        "ring_attention",
+        hopper=implementation == "mosaic",
+        out_type=jax.ShapeDtypeStruct((num_rows, width), qkv.dtype),
+        scratch_types=core_type.scratch_types(head_dim, qkv.dtype),
         grid=(len(tile_table), heads),
         grid_names=("tile", "head"),
-        kernel_name="ring_attention",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(jnp.pad(query.reshape(num_rows, width), spare), jnp.pad(fresh, spare), cache, layer[None], tile_table)
-    return result[:num_rows].reshape(query.shape)
+    )(*operands, cache, layer[None], tile_table)
+    return result[: len(qkv)].reshape(len(qkv), heads, head_dim)

@@ -8,16 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+Angles = tuple[jax.Array, jax.Array]
 
-def rope_angles(positions: jax.Array, head_dim: int, base: float) -> tuple[jax.Array, jax.Array]:
+
+def rope_frequencies(head_dim: int, base: float) -> np.ndarray:
+    """Radians per position, float32 [head_dim / 2]."""
+    return (float(base) ** (-np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+
+
+def rope_angles(positions: jax.Array, head_dim: int, base: float) -> Angles:
     """Float32 (cos, sin), each [..., head_dim / 2]."""
-    frequencies = (float(base) ** (-np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
-    angles = positions[..., None].astype(jnp.float32) * frequencies
+    angles = positions[..., None].astype(jnp.float32) * rope_frequencies(head_dim, base)
     return jnp.cos(angles), jnp.sin(angles)
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Rotates x [rows, heads, head_dim] by angles [rows or none, head_dim / 2]. Returns float32."""
-    low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    cos, sin = cos[..., None, :], sin[..., None, :]
-    return jnp.concatenate([low * cos - high * sin, low * sin + high * cos], axis=-1)
+    # With no split and no concatenation this is one elementwise pass, which XLA vectorises and fuses.
+    halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
+    cos, sin = cos[..., None, None, :], sin[..., None, None, :]
+    return (halves * cos + jnp.flip(halves, -2) * sin * np.float32([[-1], [1]])).reshape(x.shape)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from omnijax.pallas_kernels.packing import TILE_ROWS, Packing, Tiles, split_into_tiles
+from omnijax.pallas_kernels.rope import Angles, rotate
 
 MASKED = -1e30
 """The score of a hidden key. Finite, so that a block with no visible key gives no NaN."""
@@ -63,6 +64,12 @@ def scatter_results(state: Softmax, tiles: Tiles, query: jax.Array) -> jax.Array
     real = (within < tiles.num_rows[:, None]) & (tiles.slot[:, None] >= 0)
     row = jnp.where(real, tiles.first[:, None] + within, len(query))
     return jnp.zeros_like(query).at[row].set(result.reshape(*row.shape, *query.shape[1:]), mode="drop")
+
+
+def rotated_pair(query: jax.Array, key: jax.Array, angles: Angles | None, dtype: jnp.dtype) -> jax.Array:
+    """The heads of both side by side, so that one pass rotates them."""
+    pair = jnp.concatenate([query, key], axis=1)
+    return (rotate(pair, *angles) if angles else pair).astype(dtype)
 
 
 def join_keys_values(key: jax.Array, value: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnijax.api import TextToSpeech
 from omnijax.audio.writing import Layout
+from omnijax.references import WrappedClip
 from omnijax.serving.errors import UnknownModelError, add_error_handlers
 from omnijax.serving.schema import OPENAI_MODELS, SpeechRequest
 from omnijax.serving.speech import SpeechResponse
@@ -44,7 +45,8 @@ def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.
         """Speaks `input`."""
         if body.model and body.model not in (tts.name, *other_names, *OPENAI_MODELS):
             raise UnknownModelError(f"there is no model {body.model!r:.100} here; use {tts.name!r}", "model")
-        request = tts.prepare(body.input, body.reference(), body.voice_name(), **body.options())
+        reference = WrappedClip(body.ref_audio, body.reference) if body.ref_audio else None
+        request = tts.prepare(body.input, reference, body.voice_name(), **body.options())
         return SpeechResponse(tts.engine, request, body, Layout(tts.sample_rate, tts.channels))
 
     return app

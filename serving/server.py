@@ -3,6 +3,7 @@
 import gc
 import logging
 import socket
+import sys
 import time
 
 import uvicorn
@@ -54,6 +55,8 @@ def serve(
         # Compiling leaves millions of objects, and each full collection would walk them with every stream paused.
         gc.collect()
         gc.freeze()
+        # The engine takes the GIL back many times a step, and by default would wait up to 5 ms each time.
+        sys.setswitchinterval(0.0005)
         app = create_app(tts, tuple(filter(None, (model, ALIASES.get(tts.name)))))
         listener.listen(2048)
         address = f"[{host}]" if ":" in host else host

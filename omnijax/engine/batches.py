@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from omnijax.engine.plan import Plan, bucket_for
+from omnijax.engine.plan import Plan
 from omnijax.engine.scheduler import MAX_CHUNK_FRAMES, Span
 from omnijax.engine.steps import ON_DEVICE, CodecInputs, TalkerInputs
 from omnijax.models.sampling import Sampling
 from omnijax.pallas_kernels import Segments
 
 
-def talker_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least: int = 0) -> TalkerInputs:
-    """Inputs of the smallest bucket that holds the spans and `at_least` rows."""
-    size = bucket_for(max(at_least, sum(span.length for span in spans)), plan.row_buckets)
-    count = min(size, plan.slots)
+def talker_inputs(
+    spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least: int = 0, streams: int = 0
+) -> TalkerInputs:
+    """Inputs of the smallest shape that holds the spans, `at_least` rows and `streams` segments."""
+    size, count = plan.talker_shape(max(at_least, sum(span.length for span in spans)), max(streams, len(spans)))
     requests = [span.stream.request for span in spans]
     page_table: Any = np.zeros((count, plan.context_pages), np.int32)
     for pages, span in zip(page_table, spans, strict=False):
@@ -39,8 +40,7 @@ def codec_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least
     if not all(span.stream.streamed for span in spans):
         # A tail is padded to a whole chunk, so that `omnijax say` needs one codec program and not one for each length.
         at_least = max(at_least, MAX_CHUNK_FRAMES)
-    size = bucket_for(max(at_least, sum(span.length for span in spans)), plan.frame_buckets)
-    count = min(size, plan.slots)
+    size, count = plan.codec_shape(max(at_least, sum(span.length for span in spans)), len(spans))
     primers = [span.stream.request.primer for span in spans]
     codes = _packed(spans, primers, (size, num_codebooks))
     return CodecInputs(codes, _segments(spans, count), _column([len(primer) for primer in primers], count))

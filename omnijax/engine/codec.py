@@ -24,7 +24,9 @@ class Codec:
         self.model = model
         self.sample_rate, self.channels, self.hop = model.format.sample_rate, model.format.channels, model.format.hop
         self.num_codebooks, self.codebook_size = model.format.num_codebooks, model.format.codebook_size
-        self.encoder = Program("encode", lambda model, state, x: model.encode(x[0], state, x[1])[::-1], model)
+        self.encoder = Program(
+            "encode", lambda model, state, x: model.encode(x[0], state, x[1])[::-1], model, keep=runtime.on_gpu()
+        )
         self.decoder = Program("decode", lambda model, state, x: model.decode(x[0], state, x[1])[::-1], model)
         self._empty_encoder_state = jax.jit(lambda: model.empty_encoder_state(1))
         self._empty_decoder_state = jax.jit(lambda: model.empty_decoder_state(1))
@@ -46,6 +48,11 @@ class Codec:
             state, piece = self.encoder(state, inputs)
             codes.append(np.asarray(piece)[:length])
         return np.concatenate(codes)[:, :num_codebooks]
+
+    def encoder_call(self) -> tuple[Program, State, Any]:
+        """What `compile_all` takes to compile the encoder."""
+        _, inputs = next(_pieces(np.zeros((1, self.hop, self.channels), np.float32), 0, self._encode_buckets))
+        return self.encoder, self._empty_encoder_state(), inputs
 
     def decode(self, codes: ArrayLike) -> np.ndarray:
         """Codes [frames, n] of the first n codebooks to float32 [channels, samples]."""

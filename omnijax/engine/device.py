@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from omnijax import runtime
 from omnijax.engine.batches import codec_inputs, talker_inputs
 from omnijax.engine.plan import Plan
 from omnijax.engine.program import Program, compile_all
@@ -20,8 +21,9 @@ class Device:
     def __init__(self, talker: TalkerModel, codec: CodecModel | None, plan: Plan, *, pcm16: bool = False) -> None:
         self.plan, self._talker, self._codec = plan, talker, codec
         self.frame_s = codec.format.hop / codec.format.sample_rate if codec else None
-        self.talker_program = Program("talker_step", talker_step, talker)
-        self.codec_program = codec and Program("codec_step", functools.partial(codec_step, pcm16=pcm16), codec)
+        self.talker_program = Program("talker_step", talker_step, talker, keep=runtime.on_gpu())
+        name, step = "codec_step_pcm16" if pcm16 else "codec_step", functools.partial(codec_step, pcm16=pcm16)
+        self.codec_program = codec and Program(name, step, codec, keep=runtime.on_gpu())
         self.reset()
 
     def reset(self) -> None:
@@ -35,8 +37,11 @@ class Device:
 
         self._talker_state, self._codec_state = jax.block_until_ready(jax.jit(empty)())
 
-    def warm_up(self) -> None:
-        """Compiles every bucket and runs it once, empty, so that no request waits for either."""
+    def warm_up(self, *others: tuple[Program, Any, Any]) -> None:
+        """Compiles every bucket and runs it once, empty, so that no request waits for either.
+
+        `others` are further (program, state, inputs) to compile at the same time.
+        """
         plan, codebooks = self.plan, self._talker.num_codebooks
         frame_buckets = plan.frame_buckets if self.codec_program else ()
         calls: list[tuple[Any, Any, Any]] = [
@@ -44,17 +49,18 @@ class Device:
             for n in frame_buckets
         ]
         calls += [
-            (self.talker_program, self._talker_state, talker_inputs([], plan, codebooks, n)) for n in plan.row_buckets
+            (self.talker_program, self._talker_state, talker_inputs([], plan, codebooks, *shape))
+            for shape in plan.talker_shapes
         ]
-        compile_all(calls)
-        for size in plan.row_buckets:
-            self.run_talker([], size).block_until_ready()
+        compile_all([*others, *calls])
+        for shape in plan.talker_shapes:
+            self.run_talker([], *shape).block_until_ready()
         for size in frame_buckets:
             self.run_codec([], size).block_until_ready()
 
-    def run_talker(self, spans: Sequence[Span], at_least: int = 0) -> jax.Array:
+    def run_talker(self, spans: Sequence[Span], at_least: int = 0, streams: int = 0) -> jax.Array:
         """Queues a talker step. The result has a row for each span: the stop flag, then the frame."""
-        inputs = talker_inputs(spans, self.plan, self._talker.num_codebooks, at_least)
+        inputs = talker_inputs(spans, self.plan, self._talker.num_codebooks, at_least, streams)
         self._talker_state, drawn = self.talker_program(self._talker_state, inputs)
         drawn.copy_to_host_async()
         return drawn

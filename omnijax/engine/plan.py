@@ -1,6 +1,7 @@
 """The memory plan: how many slots and pages fit, and which shapes are compiled."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -12,11 +13,15 @@ from omnijax.pallas_kernels import PAGE_ROWS
 MAX_CONTEXT_ROWS = 8192
 """Prompt and speech together: about ten minutes. It sets the width of the page table that every step is sent."""
 
+CONCURRENT_ENCODES = 4
+"""References that may be in the encoder at once. Each has a state of its own."""
+
 _MIN_CONTEXT_PAGES = 16
+_FEWER_SEGMENTS = 128
 _TYPICAL_PAGES = 6  # a cloned voice and ten seconds of speech, with some to spare
 # A GPU takes as long over a few rows as over one, so its buckets are sparse at the small end.
-_GPU_ROW_BUCKETS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 1024)
-_GPU_FRAME_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512)
+_GPU_ROW_BUCKETS = (16, 64, 128, 256, 384, 512, 768, 1024)
+_GPU_FRAME_BUCKETS = (2, 16, 64, 128, 256, 512)
 _CPU_ROW_BUCKETS = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
 _CPU_FRAME_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -36,6 +41,25 @@ class Plan:
         """The most rows that one stream may have."""
         return self.context_pages * PAGE_ROWS
 
+    @functools.cached_property
+    def talker_shapes(self) -> list[tuple[int, int]]:
+        """(rows, segments) of each talker program. Every segment draws a frame, so a spare one is not free."""
+        limits = (min(_FEWER_SEGMENTS, self.slots), self.slots)
+        return sorted({(rows, min(rows, limit)) for rows in self.row_buckets for limit in limits})
+
+    @functools.cached_property
+    def codec_shapes(self) -> list[tuple[int, int]]:
+        """(frames, segments) of each codec program. In a large call, chunks average more than four frames."""
+        return [(frames, min(frames, self.slots, max(frames // 4, 32))) for frames in self.frame_buckets]
+
+    def talker_shape(self, rows: int, segments: int) -> tuple[int, int]:
+        """The smallest of `talker_shapes` that holds that much."""
+        return next(shape for shape in self.talker_shapes if shape[0] >= rows and shape[1] >= segments)
+
+    def codec_shape(self, frames: int, segments: int) -> tuple[int, int]:
+        """The smallest of `codec_shapes` that holds that much."""
+        return next(shape for shape in self.codec_shapes if shape[0] >= frames and shape[1] >= segments)
+
 
 def num_bytes(tree: Any) -> int:
     """The size of a pytree of arrays or of their shapes."""
@@ -53,7 +77,8 @@ def make_plan(
     slot = num_bytes(jax.eval_shape(lambda: (talker.empty_history(1), codec and codec.empty_decoder_state(1))))
     weights = num_bytes((talker, codec))
     # A step's temporaries grow with the model and, through the buckets, with the number of slots.
-    fixed = weights + weights // 8 + num_bytes(jax.eval_shape(lambda: codec and codec.empty_encoder_state(1)))
+    encoders = num_bytes(jax.eval_shape(lambda: codec and codec.empty_encoder_state(CONCURRENT_ENCODES)))
+    fixed = weights + weights // 8 + encoders
     slot += slot // 8
     typical_slot = slot + _TYPICAL_PAGES * page
 
@@ -78,9 +103,9 @@ def make_plan(
         pages=min(useful_pages, (free_bytes - fixed - slots * slot) // page),
         context_pages=context_pages,
         # Room for a row of every stream and for prompts beside them.
-        row_buckets=_up_to(rows, max(4 * slots, 512 if gpu else 128)),
-        # Streams make a frame a step, and continuations bring as much again.
-        frame_buckets=_up_to(frames, max(2 * slots, 64 if gpu else 16)),
+        row_buckets=_up_to(rows, max(8 * slots, 512) if gpu else max(4 * slots, 128)),
+        # Streams make a frame a step, continuations bring as much again, and a busy GPU lets steps pass between calls.
+        frame_buckets=_up_to(frames, max(8 * slots, 64) if gpu else max(2 * slots, 16)),
     )
 
 

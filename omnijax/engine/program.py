@@ -1,9 +1,11 @@
 """A step function compiled once for each shape of its inputs, and made cheap to launch."""
 
 import concurrent.futures
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from omnijax import runtime
+from omnijax.engine import executables
 from omnijax.models.interfaces import State
 
 Step = Callable[[Any, State, Any], tuple[State, Any]]
@@ -25,11 +28,15 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
 class Program:
     """The weights are flattened once, the state is donated, and the inputs travel as a single buffer.
 
-    Inputs are a pytree of NumPy arrays with 4-byte elements.
+    Inputs are a pytree of NumPy arrays with 4-byte elements. With `keep`, compiled shapes stay on disk under
+    `name`, which must then stand for one step function of this package.
     """
 
-    def __init__(self, name: str, step: Step, model: nnx.Module) -> None:
+    def __init__(self, name: str, step: Step, model: nnx.Module, *, keep: bool = False) -> None:
         self._name, self._step = name, step
+        # Changes to a user's own modules would go unnoticed.
+        modules = (type(node).__module__ for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module))
+        self._keep = keep and all(module.startswith(("omnijax.", "flax.")) for module in modules)
         self._weights, self._model_structure = jax.tree.flatten(model)
         self._compiled: dict[tuple, jax.stages.Compiled] = {}
         self._compiling = threading.Lock()
@@ -38,19 +45,18 @@ class Program:
         """Queues the step, compiling it first if this shape is new."""
         if (key := _shapes(inputs)) not in self._compiled:
             with self._compiling:
-                if key not in self._compiled:
-                    self._compiled[key] = _compile(self.lower(state, inputs))
+                compile_all([(self, state, inputs)])
         return self._compiled[key](self._weights, state, _to_words(inputs))
 
     def lower(self, state: State, inputs: Any, platform: str | None = None) -> jax.stages.Lowered:
         """Traces the step. The weights and the state may be abstract."""
         leaves, structure = jax.tree.flatten(inputs)
-        ends = np.cumsum([leaf.size for leaf in leaves])
+        starts = _starts(leaves)
 
         def run(weights: list[jax.Array], state: State, words: jax.Array) -> tuple[State, Any]:
             unpacked = [
-                jax.lax.bitcast_convert_type(words[end - leaf.size : end], leaf.dtype).reshape(leaf.shape)
-                for leaf, end in zip(leaves, ends, strict=True)
+                jax.lax.bitcast_convert_type(words[start : start + leaf.size], leaf.dtype).reshape(leaf.shape)
+                for leaf, start in zip(leaves, starts, strict=False)
             ]
             return self._step(
                 jax.tree.unflatten(self._model_structure, weights), state, jax.tree.unflatten(structure, unpacked)
@@ -60,25 +66,36 @@ class Program:
         traced = jax.jit(run, donate_argnums=1).trace(self._weights, state, _to_words(inputs))
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
+    def _file(self, state: State, inputs: Any) -> Path | None:
+        if not self._keep:
+            return None
+        return executables.path_for(f"{self._name} {self._model_structure}", (self._weights, state, inputs))
+
     def texts(self) -> list[str]:
         """The optimised HLO of everything compiled so far."""
         return [compiled.as_text() or "" for compiled in self._compiled.values()]
 
 
 def compile_all(calls: Iterable[tuple[Program, State, Any]]) -> None:
-    """Compiles each (program, state, inputs). Tracing holds the GIL, so only compiling runs beside it."""
+    """Loads or compiles each (program, state, inputs). Tracing holds the GIL, so only compiling runs beside it."""
+    missing = {(program, _shapes(inputs)): (state, inputs) for program, state, inputs in calls}
+    missing = {(program, key): call for (program, key), call in missing.items() if key not in program._compiled}
+    files = [program._file(*call) for (program, _), call in missing.items()]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        pending = [
-            (program, _shapes(inputs), pool.submit(_compile, program.lower(state, inputs)))
-            for program, state, inputs in calls
-            if _shapes(inputs) not in program._compiled
-        ]
-        for program, key, future in pending:
+        pending = {}
+        for (program, key), file, kept in zip(missing, files, pool.map(executables.load, files), strict=True):
+            if kept is not None:
+                program._compiled[key] = kept
+            else:
+                pending[program, key] = pool.submit(_compile, program.lower(*missing[program, key]), file)
+        for (program, key), future in pending.items():
             program._compiled[key] = future.result()
 
 
-def _compile(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    return lowered.compile(GPU_COMPILER_OPTIONS if runtime.on_gpu() else None)
+def _compile(lowered: jax.stages.Lowered, file: Path | None) -> jax.stages.Compiled:
+    compiled = lowered.compile(GPU_COMPILER_OPTIONS if runtime.on_gpu() else None)
+    executables.save(file, compiled)
+    return compiled
 
 
 def _shapes(inputs: Any) -> tuple:
@@ -86,4 +103,14 @@ def _shapes(inputs: Any) -> tuple:
 
 
 def _to_words(inputs: Any) -> np.ndarray:
-    return np.concatenate([leaf.reshape(-1).view(np.int32) for leaf in jax.tree.leaves(inputs)])
+    leaves = jax.tree.leaves(inputs)
+    *starts, size = _starts(leaves)
+    words = np.zeros(size, np.int32)
+    for leaf, start in zip(leaves, starts, strict=True):
+        words[start : start + leaf.size] = leaf.reshape(-1).view(np.int32)
+    return words
+
+
+def _starts(leaves: list[np.ndarray]) -> list[int]:
+    """Where each leaf starts, then the end. XLA may hand a kernel a slice as it lies, and Mosaic wants 256 bytes."""
+    return list(itertools.accumulate((-(-leaf.size // 64) * 64 for leaf in leaves), initial=0))

@@ -6,11 +6,12 @@ a stream turns out to have stopped, whatever was queued for it after that point 
 
 import collections
 import dataclasses
+import enum
 from typing import NamedTuple
 
 import numpy as np
 
-from omnijax.engine.plan import Plan
+from omnijax.engine.plan import Plan, bucket_for
 from omnijax.engine.request import FinishReason, Generation, Request, Sink
 from omnijax.pallas_kernels import PAGE_ROWS
 
@@ -20,6 +21,18 @@ WAITING_FRAMES = 64
 
 _STEPS_TO_DELIVER = 3  # a chunk that misses this step is queued in the next, and handed out after the one after
 _FIRST_AUDIO_ALLOWANCE_S = 0.1
+_STREAMS_PER_SKIPPED_STEP, _MAX_STEPS_PER_CODEC_CALL = 24, 3
+_ROWS_WORTH_A_STEP = 1000  # one stream's wait of a step, in the time that a row takes
+
+
+class _Need(enum.IntEnum):
+    """How much a stream needs the codec."""
+
+    NONE = 0
+    SPARE = 1  # it has frames that could fill a call's padding
+    GROWN = 2  # its next chunk is complete
+    SOON = 3  # its first or last audio waits
+    NOW = 4  # its player is about to run dry
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,6 +84,8 @@ class Scheduler:
         """`frame_s` is a frame's duration, or None if there is no codec."""
         self.plan, self._frame_s = plan, frame_s or 0.0
         self._last_step_at = self._step_s = 0.0
+        self._recent_steps_s: collections.deque[float] = collections.deque(maxlen=_MAX_STEPS_PER_CODEC_CALL)
+        self._steps_since_codec, self._talking = 0, False
         self.waiting: collections.deque[Stream] = collections.deque()
         self.running: list[Stream] = []  # oldest first
         self.free_slots = list(reversed(range(plan.slots)))
@@ -78,26 +93,47 @@ class Scheduler:
         self._closed: list[tuple[Stream, Generation | Exception | None]] = []
 
     def plan_talker(self, now: float) -> list[Span]:
-        """A row for every stream that is speaking, then as many prompt rows as still fit."""
-        self._step_s, self._last_step_at = (now - self._last_step_at if self.running else 0), now
+        """A row for every stream that is speaking, then as many prompt rows as fill a bucket."""
+        self._time_step(now)
         self._drop_cancelled()
         self._admit(now)
-        room, spans = self.plan.row_buckets[-1], []
         ready = [stream for stream in self.running if self._can_talk(stream)]
-        for stream in sorted(ready, key=lambda stream: (stream.frames_queued == 0, stream.dry_at)):
-            length = min(room, max(len(stream.request.rows) - stream.rows_queued, 1))
-            if length and self._grow(stream, stream.rows_queued + length):
+        ready.sort(key=lambda stream: (stream.frames_queued == 0, stream.dry_at))
+        wanted = [max(len(stream.request.rows) - stream.rows_queued, 1) for stream in ready]
+        room, spans = self._rows_to_fill(sum(wanted), sum(stream.frames_queued > 0 for stream in ready)), []
+        for stream, rows in zip(ready, wanted, strict=True):
+            if (length := min(room, rows)) and self._grow(stream, stream.rows_queued + length):
                 spans.append(span := Span(stream, stream.rows_queued, length))
                 stream.rows_queued += length
                 stream.frames_queued += span.frame_index >= 0
                 room -= length
+        self._talking = bool(spans)
         return spans
 
     def plan_codec(self, now: float) -> list[Span]:
-        """The waiting frames of every stream that needs a chunk, as far as they fit."""
-        room, spans = self.plan.frame_buckets[-1], []
-        due = [stream for stream in self.running if self._needs_chunk(stream, now)]
-        for stream in sorted(due, key=lambda stream: stream.dry_at):
+        """The waiting frames of the streams that need a chunk, as far as they fit.
+
+        A call has a fixed cost of about a hundred frames. So a busy engine lets a few steps pass between calls,
+        unless a player would run dry, and fills each call's bucket exactly.
+        """
+        self._steps_since_codec += 1
+        spacing = min(1 + len(self.running) // _STREAMS_PER_SKIPPED_STEP, _MAX_STEPS_PER_CODEC_CALL)
+        needs = {stream: self._need(stream, now) for stream in self.running}
+        frames = [sum(s.frames_waiting for s, need in needs.items() if need >= least) for least in _Need]
+        largest = self.plan.frame_buckets[-1]
+        can_wait = self._steps_since_codec < spacing and self._talking and frames[_Need.SOON] < largest
+        if not frames[_Need.GROWN] or (can_wait and not frames[_Need.NOW]):
+            return []
+        self._steps_since_codec = 0
+        least, (room, max_spans) = _Need.GROWN, self.plan.codec_shapes[-1]
+        if spacing > 1:
+            filled = max((size for size in self.plan.frame_buckets if size <= frames[_Need.GROWN]), default=0)
+            pressing = min(sum(need >= _Need.SOON for need in needs.values()), max_spans)
+            room, max_spans = self.plan.codec_shape(min(max(filled, frames[_Need.SOON]), largest), pressing)
+            least = _Need.SPARE
+        due, spans = [stream for stream, need in needs.items() if need >= least], []
+        due.sort(key=lambda s: (-needs[s], s.dry_at if needs[s] > _Need.SPARE else -s.frames_waiting))
+        for stream in due[:max_spans]:
             if length := min(room, stream.frames_waiting):
                 spans.append(Span(stream, stream.codec_position, length))
                 stream.codec_position += length
@@ -173,20 +209,32 @@ class Scheduler:
         unfinished = not stream.finish_reason and stream.frames_queued < stream.request.max_frames
         return unfinished and undecoded < WAITING_FRAMES
 
-    def _needs_chunk(self, stream: Stream, now: float) -> bool:
-        if not self._frame_s or not stream.frames_queued or stream.frames_waiting <= 0:
-            return False
+    def _time_step(self, now: float) -> None:
+        """Steps with and without a codec call differ, so this is the longest of the last few."""
+        self._recent_steps_s.append(now - self._last_step_at if self.running else 0)
+        self._step_s, self._last_step_at = max(self._recent_steps_s), now
+
+    def _rows_to_fill(self, wanted: int, speaking: int) -> int:
+        """Padding slows every stream that is speaking, and a smaller bucket holds back one prompt by a step."""
+        buckets = self.plan.row_buckets
+        larger = bucket_for(min(wanted, buckets[-1]), buckets)
+        smaller = max((size for size in buckets if speaking < size <= wanted), default=larger)
+        return smaller if (larger - wanted) * speaking > _ROWS_WORTH_A_STEP else larger
+
+    def _need(self, stream: Stream, now: float) -> _Need:
+        if not self._frame_s or not stream.frames_queued or (waiting := stream.frames_waiting) <= 0:
+            return _Need.NONE
         decoded = stream.codec_position - len(stream.request.primer)
-        if decoded < 0 or not self._can_talk(stream):
-            return True
-        if not stream.streamed:
-            return stream.frames_waiting >= MAX_CHUNK_FRAMES
+        # A lone stream is left to the rule below, so that its bytes never depend on timing.
+        if stream.streamed and decoded > 0 and len(self.running) > 1:
+            buffered_s = stream.dry_at - now + (decoded - stream.frames_delivered) * self._frame_s
+            if buffered_s < _STEPS_TO_DELIVER * self._step_s:
+                return _Need.NOW
+        if decoded < stream.streamed or not self._can_talk(stream):
+            return _Need.SOON
         # Chunks of 1, 2, 4 ... frames: each may take as long to make as all those before it take to play.
-        if stream.frames_waiting >= min(decoded + 1, MAX_CHUNK_FRAMES):
-            return True
-        # Under load that can be too slow. A lone stream is left to it, so that its bytes never depend on timing.
-        buffered_s = stream.dry_at - now + (decoded - stream.frames_delivered) * self._frame_s
-        return len(self.running) > 1 and buffered_s < _STEPS_TO_DELIVER * self._step_s
+        grown = min(decoded + 1, MAX_CHUNK_FRAMES) if stream.streamed else MAX_CHUNK_FRAMES
+        return _Need.GROWN if waiting >= grown else _Need.SPARE
 
     def _close_if_done(self, stream: Stream) -> None:
         if stream.finish_reason and (not self._frame_s or stream.frames_delivered == len(stream.frames)):

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from omnijax.pallas_kernels import normalise
+
 NormKind = Literal["rms", "layer"]
 
 
@@ -54,6 +56,11 @@ def project(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None = None)
     )
 
 
+def entry(stacked: jax.Array, index: jax.Array) -> jax.Array:
+    """stacked[index] for a loop's counter, in the form that XLA hands to a kernel without copying."""
+    return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+
+
 class Linear(nnx.Module):
     """Keeps PyTorch's [out, in] layout, so that loading never transposes."""
 
@@ -67,16 +74,13 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMS norm, or layer norm with a bias, over the last axis. Returns float32."""
+    """RMS norm, or layer norm with a bias, over the last axis. Computes in float32."""
 
     def __init__(self, size: int, kind: NormKind, eps: float, init: Init) -> None:
         self.eps = eps
         self.weight = init.vector(size, 1.0)
         self.bias = init.vector(size, 0.0) if kind == "layer" else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
-        if self.bias is not None:
-            x -= x.mean(axis=-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * self.weight[...]
-        return x if self.bias is None else x + self.bias[...]
+    def __call__(self, x: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        bias = None if self.bias is None else self.bias[...]
+        return normalise(x, self.weight[...], bias, eps=self.eps, dtype=dtype)

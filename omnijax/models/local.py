@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from omnijax.models.interfaces import Drawn, TalkerModel
-from omnijax.models.layers import Init, Linear, project
+from omnijax.models.layers import Init, Linear, entry, project
 from omnijax.models.sampling import Sampling, draw, draw_code, temper
-from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
+from omnijax.models.transformer import UNROLL, DepthTransformer, PagedTransformer, TransformerConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,8 +77,10 @@ class LocalTalker(TalkerModel):
     def draw_frame(self, hidden: jax.Array, history: jax.Array, sampling: Sampling) -> tuple[Drawn, jax.Array]:
         seen = history & (sampling.frame_index > 0)[:, None, None]
         stop_noise, noise = jnp.split(sampling.noise(2 + self.num_codebooks * self.codebook_size), [2], axis=1)
-        noise = noise.reshape(seen.shape)
-        frame = self.run_depth(hidden, lambda k, logits: draw_code(logits, seen[:, k], sampling, noise[:, k]))
+        noise, repeated = (x.swapaxes(0, 1) for x in (noise.reshape(seen.shape), seen.astype(jnp.int32)))
+        frame = self.run_depth(
+            hidden, lambda k, logits: draw_code(logits, entry(repeated, k), sampling, entry(noise, k))
+        )
         stop = draw(temper(frame.stop_logits, sampling.stop_temperature), sampling.stop_temperature, stop_noise)
         row = jnp.pad(frame.codes, ((0, 0), (1, 0)), constant_values=self.config.tokens.assistant_slot)
         return Drawn(row, frame.codes, stop == 1), seen | jax.nn.one_hot(frame.codes, self.codebook_size, dtype=bool)
@@ -89,15 +91,18 @@ class LocalTalker(TalkerModel):
         tables = self.audio_tables[...]
         heads = tables if self.audio_heads is None else self.audio_heads[...]
 
-        def step(
-            carry: tuple[jax.Array, jax.Array], k: jax.Array
-        ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, ...]]:
-            output, cache = self.depth(*carry, k)
-            logits = project(output, heads[k], jnp.float32)
+        # Stacking a kernel's results makes XLA run it twice, so what serving needs is gathered in the carry.
+        def step(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, jax.Array]]:
+            k, x, cache, codes, first_output = carry
+            output, cache = self.depth(x, cache, k)
+            logits = project(output, entry(heads, k), jnp.float32)
             code = choose(k, logits)
-            return (tables[k, code].astype(jnp.float32), cache), (code, logits, output)
+            codes = jnp.where(jnp.arange(self.num_codebooks) == k, code[:, None], codes)
+            x = tables[k, code].astype(jnp.float32)
+            return (k + 1, x, cache, codes, jnp.where(k == 0, output, first_output)), (logits, output)
 
-        start = (hidden, self.depth.empty_cache(self.num_codebooks, len(hidden)))
-        _, steps = jax.lax.scan(step, start, jnp.arange(self.num_codebooks))
-        codes, logits, outputs = (x.swapaxes(0, 1) for x in steps)
-        return DepthPass(codes, logits, outputs, self.stop_head(outputs[:, 0], jnp.float32))
+        cache = self.depth.empty_cache(self.num_codebooks, len(hidden))
+        start = (jnp.int32(0), hidden, cache, jnp.zeros((len(hidden), self.num_codebooks), jnp.int32), hidden)
+        (*_, codes, first_output), steps = jax.lax.scan(step, start, length=self.num_codebooks, unroll=UNROLL[0])
+        logits, outputs = (x.swapaxes(0, 1) for x in steps)
+        return DepthPass(codes, logits, outputs, self.stop_head(first_output, jnp.float32))

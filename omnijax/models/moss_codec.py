@@ -22,6 +22,7 @@ class StageConfig:
     outputs: int
     has_input_projection: bool
     has_output_projection: bool
+    has_layer_scales: bool = False  # in the checkpoint; loading folds them into the weights
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from omnijax.pallas_kernels.dispatch import Implementation, choose
+
 
 class Sampling(NamedTuple):
     """How each stream draws its next frame; every field is [streams]. A temperature of 0 means greedy."""
@@ -58,7 +60,20 @@ def draw(tempered: jax.Array, temperature: jax.Array, noise: jax.Array) -> jax.A
     return jnp.argmax(tempered + jnp.where(temperature[:, None] > 0, noise, 0), axis=-1)
 
 
-def draw_code(logits: jax.Array, seen: jax.Array, sampling: Sampling, noise: jax.Array) -> jax.Array:
+def draw_code(
+    logits: jax.Array,
+    seen: jax.Array,
+    sampling: Sampling,
+    noise: jax.Array,
+    implementation: Implementation | None = None,
+) -> jax.Array:
     """The whole chain for one codebook: penalty, temperature, top-k, top-p, draw."""
+    size = logits.shape[1]
+    obstacle = f"the kernel takes codebooks in multiples of 128, not {size}" if size % 128 else None
+    if (chosen := choose("draw_code", implementation, obstacle)) != "reference":
+        from omnijax.pallas_kernels.draw_mosaic import draw_kernel
+
+        settings = sampling.repetition_penalty, sampling.temperature, sampling.top_k, sampling.top_p
+        return draw_kernel(logits, seen, noise, *settings, chosen)
     tempered = temper(penalise(logits, seen, sampling.repetition_penalty), sampling.temperature)
     return draw(truncate(tempered, sampling.top_k, sampling.top_p), sampling.temperature, noise)

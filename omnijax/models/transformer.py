@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from omnijax.models.layers import Init, Linear, Norm, NormKind
+from omnijax.models.layers import Init, Linear, Norm, NormKind, entry
 from omnijax.pallas_kernels import (
+    Packing,
     Segments,
     frame_attention,
     frame_cache,
@@ -19,12 +20,14 @@ from omnijax.pallas_kernels import (
     ring_attention,
     ring_cache,
     rope_angles,
-    rotate,
 )
+from omnijax.pallas_kernels.dispatch import current_implementation
+from omnijax.pallas_kernels.packing import pad_for_kernels
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 """(query, key, value, cache, layer) -> (result, cache). It applies the position embedding."""
 
+UNROLL = [False]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: x * (1 + jax.lax.erf(x * 0.5**0.5)) / 2,
     "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
@@ -59,6 +62,7 @@ class Layer(nnx.Module):
 
     def __init__(self, config: TransformerConfig, init: Init) -> None:
         self.config = c = config
+        self.dtype = jnp.dtype(init.dtype)
         self.attention_norm = Norm(c.width, c.norm, c.norm_eps, init)
         self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, init, bias=c.bias)
         self.query_norm = Norm(c.head_dim, c.norm, c.norm_eps, init) if c.qk_norm else None
@@ -73,21 +77,34 @@ class Layer(nnx.Module):
     def __call__(self, x: jax.Array, cache: jax.Array, index: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
         c = self.config
         with jax.named_scope("attention"):
-            qkv = self.qkv(self.attention_norm(x)).reshape(len(x), -1, c.head_dim)
-            query, key, value = jnp.split(qkv, [c.heads, c.heads + c.kv_heads], axis=1)
-            if self.query_norm is not None and self.key_norm is not None:
-                query, key = self.query_norm(query), self.key_norm(key)
+            qkv = self.qkv(self.attention_norm(x, self.dtype)).reshape(len(x), -1, c.head_dim)
+            query_key, value = jnp.split(qkv, [c.heads + c.kv_heads], axis=1)
+            query, key = jnp.split(self._normalise_heads(query_key), [c.heads], axis=1)
             attended, cache = attend(query, key, value, cache, index)
-            x += _scaled(self.out(attended.reshape(len(x), -1)), self.attention_scale)
+            # Asked for in float32, the sum with x happens inside the matrix product.
+            x += _scaled(self.out(attended.reshape(len(x), -1), jnp.float32), self.attention_scale)
         with jax.named_scope("ffn"):
-            hidden = self.up(self.ffn_norm(x)).astype(jnp.float32)
-            if c.gated:
-                gate, linear = jnp.split(hidden, 2, axis=-1)
-                hidden = ACTIVATIONS[c.activation](gate) * linear
-            else:
-                hidden = ACTIVATIONS[c.activation](hidden)
-            x += _scaled(self.down(hidden), self.ffn_scale)
+            x += _scaled(self.down(self._activate(self.up(self.ffn_norm(x, self.dtype))), jnp.float32), self.ffn_scale)
         return x, cache
+
+    def _normalise_heads(self, query_key: jax.Array) -> jax.Array:
+        """Queries and keys together, which takes half the kernels."""
+        if self.query_norm is None or self.key_norm is None:
+            return query_key
+        is_query = (jnp.arange(query_key.shape[1]) < self.config.heads)[:, None]
+        return jax.tree.map(functools.partial(jnp.where, is_query), self.query_norm, self.key_norm)(query_key)
+
+    def _activate(self, hidden: jax.Array) -> jax.Array:
+        c = self.config
+        if c.gated:
+            gate, linear = jnp.split(hidden.astype(jnp.float32), 2, axis=-1)
+            return ACTIVATIONS[c.activation](gate) * linear
+        fast = hidden.dtype == jnp.bfloat16 and current_implementation() != "reference"
+        if c.activation == "gelu" and fast and len(hidden) > c.width:
+            # cuBLAS applies the tanh form inside the product. It is within 5e-4 of the exact one, less than
+            # bfloat16's own rounding of a result near 1. XLA then copies the weights out first, so few rows gain nothing.
+            return jax.nn.gelu(hidden, approximate=True)
+        return ACTIVATIONS[c.activation](hidden.astype(jnp.float32))
 
 
 class Transformer(nnx.Module):
@@ -96,28 +113,25 @@ class Transformer(nnx.Module):
     def __init__(self, config: TransformerConfig, init: Init) -> None:
         self.config = config
         self.dtype = jnp.dtype(init.dtype)
-        self.layers = Layer(config, init.stacked(config.layers))
+        self.layers: Layer | nnx.List[Layer] = Layer(config, init.stacked(config.layers))
         self.norm = Norm(config.width, config.norm, config.norm_eps, init) if config.final_norm else None
 
     def _run(self, x: jax.Array, cache: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
-        # A scan compiles once for all layers, and runs as fast as unrolling them.
-        def run_layer(
-            carry: tuple[jax.Array, jax.Array], step: tuple[Layer, jax.Array]
-        ) -> tuple[tuple[jax.Array, jax.Array], None]:
-            layer, index = step
-            return layer(*carry, index, attend), None
+        def run_layer(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            layer = jax.tree.map(lambda x: entry(x, index), self.layers)
+            return layer(*carry, index, attend)
 
-        steps = (self.layers, jnp.arange(self.config.layers))
-        (x, cache), _ = jax.lax.scan(run_layer, (x.astype(jnp.float32), cache), steps)
+        x = x.astype(jnp.float32)
+        if isinstance(self.layers, Layer):
+            # A loop over stacked layers compiles once for all of them.
+            x, cache = jax.lax.fori_loop(0, self.config.layers, run_layer, (x, cache), unroll=UNROLL[0])
+        else:
+            for index, layer in enumerate(self.layers):
+                x, cache = layer(x, cache, jnp.int32(index), attend)
         return (x if self.norm is None else self.norm(x)), cache
 
-    def _rotated(self, positions: jax.Array, kernel: Attend) -> Attend:
-        angles = rope_angles(positions, self.config.head_dim, self.config.rope_base)
-
-        def attend(query: jax.Array, key: jax.Array, *rest: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return kernel(rotate(query, *angles).astype(self.dtype), rotate(key, *angles).astype(self.dtype), *rest)
-
-        return attend
+    def _angles(self, packing: Packing) -> tuple[jax.Array, jax.Array]:
+        return rope_angles(packing.rows.position, self.config.head_dim, self.config.rope_base)
 
 
 class PagedTransformer(Transformer):
@@ -131,8 +145,10 @@ class PagedTransformer(Transformer):
         self, x: jax.Array, cache: jax.Array, segments: Segments, page_table: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         packing = pack(segments, len(x), group=self.config.heads // self.config.kv_heads)
-        kernel = functools.partial(paged_attention, packing=packing, page_table=page_table)
-        return self._run(x, cache, self._rotated(packing.rows.position, kernel))
+        kernel = functools.partial(
+            paged_attention, packing=packing, page_table=page_table, angles=self._angles(packing)
+        )
+        return self._run(x, cache, kernel)
 
 
 class WindowedTransformer(Transformer):
@@ -148,9 +164,12 @@ class WindowedTransformer(Transformer):
         return ring_cache(c.layers, slots, self.window, c.heads * c.head_dim, self.dtype)
 
     def __call__(self, x: jax.Array, cache: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
-        packing = pack(segments, len(x))
-        kernel = functools.partial(ring_attention, packing=packing, window=self.window)
-        return self._run(x, cache, self._rotated(packing.rows.position, kernel))
+        # Padded here, the rows need no padding in every layer.
+        padded = x if current_implementation() == "reference" else pad_for_kernels(x)
+        packing = pack(segments, len(padded))
+        kernel = functools.partial(ring_attention, packing=packing, window=self.window, angles=self._angles(packing))
+        padded, cache = self._run(padded, cache, kernel)
+        return padded[: len(x)], cache
 
 
 class DepthTransformer(Transformer):

@@ -1,13 +1,17 @@
 import jax
 import pytest
 
-from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS
+from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS, current_implementation
+
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable gpu")]
 
 
-@pytest.fixture(params=["reference", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "interpreter", "portable interpreter", *GPU_BACKENDS])
 def backend(request, capfd):
-    """Runs a test three times: on the plain JAX form, on the interpreted kernel and on the real one."""
-    if request.param != "interpreter":
+    """Runs a test on the plain JAX form, and on both forms of the kernel, interpreted and real."""
+    if request.param == "gpu" and current_implementation() != "mosaic":
+        pytest.skip("this form is for Hopper")
+    if not request.param.endswith("interpreter"):
         yield request.param
         return
     if not JAX_HAS_KERNELS:
@@ -24,4 +28,4 @@ def backend(request, capfd):
 
 @pytest.fixture
 def implementation(backend):
-    return "reference" if backend == "reference" else "mosaic"
+    return {"reference": "reference", "interpreter": "mosaic", "gpu": "mosaic"}.get(backend, "portable")

@@ -10,6 +10,13 @@ BASE = 1e6
 step = jax.jit(frame_attention, static_argnames=("rope_base", "implementation"))
 
 
+@pytest.fixture
+def implementation(implementation):
+    if implementation == "portable":
+        pytest.skip("this kernel has no portable form")
+    return implementation
+
+
 def rotated(x):
     """RoPE over x [positions, heads, head_dim], as multiplication by a complex number."""
     low, high = np.split(np.asarray(x, np.float64), 2, axis=-1)

@@ -19,9 +19,16 @@ from omnijax.engine.program import Program
 from omnijax.engine.steps import codec_step, empty_talker_state, talker_step
 from omnijax.pallas_kernels import frame_attention, frame_cache, pack, ring_attention, ring_cache, use_implementation
 from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS
+from omnijax.pallas_kernels.self_check import portable_fault
 from tests.kernels.oracle import segments_of
 
 needs_kernels = pytest.mark.skipif(not JAX_HAS_KERNELS, reason="this jax is too old for the kernels")
+
+
+def kernels_of(lowered):
+    calls = "".join(line for line in lowered.as_text().splitlines() if "custom_call @mosaic_gpu" in line)
+    names = ("normalise", "ring_attention", "paged_attention", "frame_attention", "draw_token")
+    return {name for name in names if name in calls}
 
 
 @needs_kernels
@@ -35,8 +42,8 @@ def test_full_size_steps_lower_for_cuda(size):
         talking = Program("talker", talker_step, talker).lower(state, talker_inputs([], plan, 12, size), "cuda")
         decoder = Program("codec", functools.partial(codec_step, pcm16=True), codec)
         decoding = decoder.lower((state.frames, rings), codec_inputs([], plan, 12, size), "cuda")
-    assert talking.as_text().count("custom_call @mosaic_gpu") == 2
-    assert decoding.as_text().count("custom_call @mosaic_gpu") == 6
+    assert kernels_of(talking) == {"normalise", "paged_attention", "frame_attention", "draw_token"}
+    assert kernels_of(decoding) == {"normalise", "ring_attention"}
 
 
 def test_asking_for_a_kernel_that_cannot_run_is_an_error():
@@ -62,3 +69,8 @@ def test_the_frame_kernel_lowers_for_other_head_sizes(head_dim, dtype):
     x, cache = jnp.zeros((3, 4, head_dim), dtype), frame_cache(2, 8, 3, 4, head_dim, dtype)
     step = jax.jit(functools.partial(frame_attention, rope_base=1e4, implementation="mosaic"))
     assert "mosaic_gpu" in step.trace(x, x, x, cache, 0, 0).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.gpu
+def test_the_start_up_check_passes():
+    assert portable_fault() is None

@@ -94,7 +94,7 @@ def test_a_short_last_tile_sees_the_whole_chunk(implementation):
 def test_every_stage_of_the_v2_decoder(backend, implementation, tokens, window, heads, frames):
     length = tokens * frames
     # Heads are independent, and the interpreter takes a second or so over each.
-    streams = Streams(implementation, window, 2 * length, heads=1 if backend == "interpreter" else heads)
+    streams = Streams(implementation, window, 2 * length, heads=1 if backend.endswith("interpreter") else heads)
     small, streams.shape = streams.shape, (3, 544, *streams.shape[2:])
     streams.push((2, 544), implementation="reference")
     streams.shape = small

@@ -1,0 +1,80 @@
+"""Keeps compiled programs on disk under a key that needs no tracing.
+
+JAX's own cache is keyed by the lowered program, and lowering the kernels takes seconds for every bucket.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from omnijax.pallas_kernels.dispatch import current_implementation
+
+logger = logging.getLogger(__name__)
+
+_TRACED_PACKAGES = ("engine", "models", "pallas_kernels")
+_TRACING_OPTIONS = ("jax_default_matmul_precision", "jax_enable_x64", "jax_threefry_partitionable")
+
+
+def path_for(description: str, arguments: Any) -> Path | None:
+    """The file for a program of this package over a pytree of arguments; None if there is no cache."""
+    folder = jax.config.jax_compilation_cache_dir
+    if not folder or "://" in folder or not jax.config.jax_enable_compilation_cache:
+        return None
+    leaves, structure = jax.tree.flatten(arguments)
+    device, settings = jax.local_devices()[0], jax.config.values
+    key = (
+        description,
+        structure,  # A module's is its classes and configs.
+        [(leaf.shape, str(leaf.dtype)) for leaf in leaves],
+        _code_digest(),
+        current_implementation(),
+        (device.id, device.device_kind, device.client.platform_version),
+        (os.environ.get("XLA_FLAGS"), [settings[name] for name in _TRACING_OPTIONS]),
+    )
+    return Path(folder) / "omnijax" / hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+def load(path: Path | None) -> jax.stages.Compiled | None:
+    """None unless `path` holds a program that loads."""
+    if path is None or not path.is_file():
+        return None
+    try:
+        return serialize_executable.deserialize_and_load(*pickle.loads(path.read_bytes()))
+    except Exception as error:  # A damaged file can raise anything, and compiling again mends it.
+        logger.warning("Compiling again, since %s does not load: %s", path, error)
+        return None
+
+
+def save(path: Path | None, compiled: jax.stages.Compiled) -> None:
+    """Writes the whole file or none of it."""
+    if path is None:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            (partial := Path(scratch) / path.name).write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
+            partial.replace(path)
+    except Exception as error:  # A full disk, or a program that JAX cannot serialise, only makes starts slower.
+        logger.warning("A compiled program could not be kept in %s: %s", path.parent, error)
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Changes with any edit to the code that is traced, and with the libraries that trace and compile it."""
+    root, digest = Path(__file__).absolute().parent.parent, hashlib.sha256()
+    for package in _TRACED_PACKAGES:
+        for source in sorted((root / package).rglob("*.py")):
+            digest.update(source.read_bytes())
+    for distribution in sorted(importlib.metadata.distributions(), key=lambda d: d.name or ""):
+        if (distribution.name or "").startswith(("jax", "flax", "nvidia")):
+            digest.update(f"{distribution.name} {distribution.version}".encode())
+    return digest.hexdigest()

@@ -1,0 +1,51 @@
+"""What every Mosaic GPU kernel here shares."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax._src import config as jax_config
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+Ref = Any
+
+
+def interpreting() -> bool:
+    """Whether kernels go to the CPU interpreter, which lacks some instructions. JAX has no public way to ask."""
+    return jax_config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def kernel(body: Callable[..., None], name: str, *, hopper: bool, **arguments: Any) -> Callable[..., Any]:
+    """`plgpu.kernel`. On Hopper it is launched while the kernel before it still runs, and waits on the device."""
+
+    def overlapped(*refs: Ref) -> None:
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+        body(*refs)
+
+    return plgpu.kernel(
+        overlapped if hopper and not interpreting() and not os.environ.get("NOPDL") else body,
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        **arguments,
+    )
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """Writes in plain row order. Unless it is told not to, jax 0.12 insists on an order free of bank conflicts."""
+    if hasattr(plgpu, "store") and not interpreting():
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def by_row(vector: jax.Array, like: jax.Array) -> jax.Array:
+    """One value for each row, repeated along it."""
+    return lax.broadcast_in_dim(vector, like.shape, [0])
+
+
+def by_column(vector: jax.Array, like: jax.Array) -> jax.Array:
+    """One value for each column, repeated down it."""
+    return lax.broadcast_in_dim(vector, like.shape, [1])

@@ -1,0 +1,51 @@
+"""Compares the portable kernels with plain JAX before they are used on a card that they have never been run on."""
+
+import concurrent.futures
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from omnijax.pallas_kernels.dispatch import Implementation
+from omnijax.pallas_kernels.norm import normalise
+from omnijax.pallas_kernels.packing import Segments, pack
+from omnijax.pallas_kernels.paged import paged_attention
+from omnijax.pallas_kernels.ring import ring_attention
+
+_TOLERANCE = 0.05  # bfloat16 keeps 8 bits, and results reach about 3. A wrong kernel is out by about 1.
+
+
+@functools.cache
+def portable_fault() -> str | None:
+    """What is wrong with the portable kernels on this card, or None."""
+    # The first caller may be in the middle of a trace, and tracing is local to a thread.
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(_run, "portable"), pool.submit(_run, "reference")]
+    # Which instructions a compiler, driver and card accept can only be found out by trying.
+    if error := runs[0].exception():
+        return f"the portable kernels failed on this card ({type(error).__name__}: {str(error)[:200]})"
+    for name, got in runs[0].result().items():
+        if not np.allclose(got, runs[1].result()[name], rtol=0, atol=_TOLERANCE):
+            return f"the portable {name} kernel disagrees with plain JAX on this card"
+    return None
+
+
+def _run(implementation: Implementation) -> dict[str, np.ndarray]:
+    """A prompt over two tiles, a wrapped ring, a single row and padding."""
+
+    @jax.jit
+    def run(x: jax.Array, rings: jax.Array, pages: jax.Array, segments: Segments) -> dict[str, jax.Array]:
+        layer, table, narrow, kv = jnp.int32(0), jnp.arange(9).reshape(3, 3), x[..., :64], x[:, :1]
+        packed, grouped = pack(segments, len(x)), pack(segments, len(x), group=2)
+        ring = functools.partial(ring_attention, window=100, implementation=implementation)
+        return {
+            "ring": ring(narrow, x[..., 64:], narrow, rings, layer, packed)[0],
+            "paged": paged_attention(x, kv, kv, pages, layer, grouped, table, implementation=implementation)[0],
+            "norm": normalise(x[:, 0], rings[0, 0, 0, :128], None, eps=1e-6, implementation=implementation),
+        }
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(s).astype(jnp.bfloat16) for s in ((96, 2, 128), (1, 3, 128, 256), (1, 9, 64, 256))]
+    results = run(*arrays, Segments(*np.array([[2, 0, 1], [0, 150, 70], [75, 9, 1]], np.int32)))
+    return {name: np.asarray(result, np.float32) for name, result in results.items()}
