@@ -61,27 +61,29 @@ class Hopper(Core):
 
     _STAGES = 2
 
-    def __init__(self, shared: Ref, block_ready: Ref) -> None:
+    def __init__(self, query: Ref, shared: Ref, block_ready: Ref) -> None:
         (self._keys, self._values), self.result = shared
-        self._block_ready = block_ready
+        self._query, self._block_ready = query, block_ready
 
     @staticmethod
     def scratch_types(head_dim: int, dtype: DTypeLike) -> list[Any]:
         blocks = plgpu.SMEM((Hopper._STAGES, PAGE_ROWS, head_dim), dtype, transforms=_SWIZZLED)
         result = plgpu.SMEM((TILE_ROWS, head_dim), dtype)
         shared = ((blocks, blocks), result) if interpreting() else plgpu.RefUnion((blocks, blocks), result)
-        return [shared, plgpu.Barrier(num_arrivals=2, num_barriers=Hopper._STAGES)]
+        query = plgpu.SMEM((TILE_ROWS, head_dim), dtype, transforms=_SWIZZLED)
+        return [query, shared, plgpu.Barrier(num_arrivals=2, num_barriers=Hopper._STAGES)]
 
     def begin(self, query: Ref, fetch: Fetch, num_blocks: jax.Array) -> None:
         self._fetch, self._num_blocks = fetch, num_blocks
         pl.loop(0, jnp.minimum(num_blocks, self._STAGES))(self._start_loading)
-        self._query = plgpu.load(query, layout=plgpu.Layout.WGMMA, optimized=False)
+        # A tile starts at any row, which rules out a swizzled copy. The queries cannot stay in registers either:
+        # ptxas 13.0 overwrites a `wgmma` operand that is meant to live through a loop.
+        self._query[...] = plgpu.load(query, layout=plgpu.Layout.WGMMA, optimized=False)
+        plgpu.commit_smem()
 
     def scores(self, block: jax.Array) -> jax.Array:
         stage = lax.rem(block, self._STAGES)
         plgpu.barrier_wait(self._block_ready.at[stage])
-        if interpreting():
-            return _dot(self._query, self._keys[stage].T)
 
         def multiply(accumulator: Ref) -> jax.Array:
             plgpu.wgmma(accumulator, self._query, self._keys.at[stage].transpose((1, 0)))

@@ -1,9 +1,11 @@
 """The routes."""
 
 import time
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import fastapi
+import pydantic_core
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -23,6 +25,7 @@ def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.
     # The interactive pages load their scripts from a CDN, so only /openapi.json is served.
     app = fastapi.FastAPI(title="omnijax", docs_url=None, redoc_url=None)
     app.add_middleware(_LimitBody)
+    app.router.route_class = _QuickJsonRoute
     add_error_handlers(app)
     started = int(time.time())
 
@@ -50,6 +53,26 @@ def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.
         return SpeechResponse(tts.engine, request, body, Layout(tts.sample_rate, tts.channels))
 
     return app
+
+
+class _QuickJsonRequest(fastapi.Request):
+    """Python's parser holds the GIL for a millisecond over a reference clip, ten times as long as pydantic's."""
+
+    async def json(self) -> Any:
+        try:
+            return pydantic_core.from_json(await self.body(), cache_strings=False)
+        except ValueError:  # Python's takes more, such as a byte order mark, and FastAPI knows its errors.
+            return await super().json()
+
+
+class _QuickJsonRoute(fastapi.routing.APIRoute):
+    def get_route_handler(self) -> Callable[[fastapi.Request], Coroutine[Any, Any, fastapi.Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: fastapi.Request) -> fastapi.Response:
+            return await handler(_QuickJsonRequest(request.scope, request.receive))
+
+        return handle
 
 
 class _LimitBody:

@@ -56,7 +56,7 @@ def serve(
         gc.collect()
         gc.freeze()
         # The engine takes the GIL back many times a step, and by default would wait up to 5 ms each time.
-        sys.setswitchinterval(0.0005)
+        sys.setswitchinterval(0.0001)
         app = create_app(tts, tuple(filter(None, (model, ALIASES.get(tts.name)))))
         listener.listen(2048)
         address = f"[{host}]" if ":" in host else host

@@ -102,8 +102,10 @@ class Engine:
         if queued.audio is not None:
             audio, start, now = np.asarray(queued.audio), 0, time.monotonic()
             for span in queued.codec_spans:
-                # A copy, or a slow listener's chunk would keep the whole batch alive.
-                self.scheduler.on_audio(span, audio[start : start + span.length].copy(), now)
+                # A copy, or a slow listener's chunk would keep the whole batch alive. NumPy's own would give up the
+                # GIL, and wait to get it back, for every chunk.
+                chunk = np.frombuffer(bytearray(audio[start : start + span.length].data), audio.dtype)
+                self.scheduler.on_audio(span, chunk.reshape(-1, *audio.shape[1:]), now)
                 start += span.length
 
     def _announce_closed(self) -> None:

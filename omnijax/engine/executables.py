@@ -48,6 +48,8 @@ def load(path: Path | None) -> jax.stages.Compiled | None:
     if path is None or not path.is_file():
         return None
     try:
+        if current_implementation() != "reference":
+            importlib.import_module("jax.experimental.mosaic.gpu")  # Only then can XLA find the kernels' runtime.
         return serialize_executable.deserialize_and_load(*pickle.loads(path.read_bytes()))
     except Exception as error:  # A damaged file can raise anything, and compiling again mends it.
         logger.warning("Compiling again, since %s does not load: %s", path, error)

@@ -21,7 +21,7 @@ WAITING_FRAMES = 64
 
 _STEPS_TO_DELIVER = 3  # a chunk that misses this step is queued in the next, and handed out after the one after
 _FIRST_AUDIO_ALLOWANCE_S = 0.1
-_STREAMS_PER_SKIPPED_STEP, _MAX_STEPS_PER_CODEC_CALL = 24, 3
+_BUSY_STREAMS, _MAX_STEPS_PER_CODEC_CALL, _PROMPT_ROWS_PER_STREAM = 24, 3, 4
 _ROWS_WORTH_A_STEP = 1000  # one stream's wait of a step, in the time that a row takes
 
 
@@ -117,7 +117,7 @@ class Scheduler:
         unless a player would run dry, and fills each call's bucket exactly.
         """
         self._steps_since_codec += 1
-        spacing = min(1 + len(self.running) // _STREAMS_PER_SKIPPED_STEP, _MAX_STEPS_PER_CODEC_CALL)
+        spacing = min(1 + len(self.running) // _BUSY_STREAMS, _MAX_STEPS_PER_CODEC_CALL)
         needs = {stream: self._need(stream, now) for stream in self.running}
         frames = [sum(s.frames_waiting for s, need in needs.items() if need >= least) for least in _Need]
         largest = self.plan.frame_buckets[-1]
@@ -217,6 +217,12 @@ class Scheduler:
     def _rows_to_fill(self, wanted: int, speaking: int) -> int:
         """Padding slows every stream that is speaking, and a smaller bucket holds back one prompt by a step."""
         buckets = self.plan.row_buckets
+        if speaking >= _BUSY_STREAMS:
+            # Requests end, and so arrive, in bunches. Spread out, their prompts ride on weights that are read anyway.
+            wanted = min(
+                wanted,
+                speaking + max(_PROMPT_ROWS_PER_STREAM * speaking, (wanted - speaking) // _MAX_STEPS_PER_CODEC_CALL),
+            )
         larger = bucket_for(min(wanted, buckets[-1]), buckets)
         smaller = max((size for size in buckets if speaking < size <= wanted), default=larger)
         return smaller if (larger - wanted) * speaking > _ROWS_WORTH_A_STEP else larger

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, used so that users' text stays text."""
 
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ class Tokenizer:
         vocabulary = definition["model"]["vocab"]
         by_name = vocabulary if isinstance(vocabulary, dict) else {}
         self._unknown = by_name.get(definition["model"].get("unk_token"))
+        self._is_unknown = functools.lru_cache(4096)(lambda character: self._unknown in self.literal(character))
         self.size = 1 + max([len(vocabulary) - 1, *by_name.values(), *self._added])
 
     def template(self, text: str) -> list[int]:
@@ -54,7 +56,7 @@ class Tokenizer:
         """The characters of `text` that the vocabulary has no token for, each once."""
         if self._unknown is None:
             return ""
-        return "".join(character for character in dict.fromkeys(text) if self._unknown in self.literal(character))
+        return "".join(filter(self._is_unknown, dict.fromkeys(text)))
 
 
 def _compiled(definition: dict[str, Any]) -> Any:
