@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from omnijax.convert.random_weights import write_random_checkpoint
 from omnijax.convert.published_sizes import CODEC_V2, CODEC_V2_PROJECTIONS, LOCAL, WORD_TOKENIZER
+from omnijax.convert.random_weights import write_random_checkpoint
 
 TALKER, CODEC, CODEC_PROJECTIONS = LOCAL, CODEC_V2, CODEC_V2_PROJECTIONS
 

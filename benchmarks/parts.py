@@ -8,7 +8,7 @@ import numpy as np
 
 from omnijax.engine.batches import codec_inputs, talker_inputs
 from omnijax.engine.plan import Plan, num_bytes
-from omnijax.engine.program import Program
+from omnijax.engine.program import Step
 from omnijax.engine.steps import TalkerInputs, codec_step, empty_talker_state, talker_step
 from omnijax.pallas_kernels import PAGE_ROWS
 
@@ -19,7 +19,8 @@ _PAGES = CONTEXT_ROWS // PAGE_ROWS + 1
 class Part(NamedTuple):
     """One call."""
 
-    program: Program
+    step: Step
+    model: Any
     make_state: Callable[[], Any]
     inputs: Any
     flop: float
@@ -34,7 +35,7 @@ def backbone(talker: Any, case: str) -> Part:
         return model.backbone(model.embed(x.rows), pages, x.segments, x.page_table)[::-1]
 
     make_state = functools.partial(talker.backbone.empty_cache, plan.pages)
-    return Part(Program("backbone", step, talker), make_state, inputs, *_backbone_work(talker, int(case), 0))
+    return Part(step, talker, make_state, inputs, *_backbone_work(talker, int(case), 0))
 
 
 def depth(talker: Any, case: str) -> Part:
@@ -44,10 +45,10 @@ def depth(talker: Any, case: str) -> Part:
 
     def step(model: Any, history: Any, x: TalkerInputs) -> tuple[Any, Any]:
         drawn, history = model.draw_frame(model.embed(x.rows[:streams]), history, x.sampling)
-        return history, drawn
+        return history, drawn.frame
 
     make_state = functools.partial(talker.empty_history, streams)
-    return Part(Program("depth", step, talker), make_state, inputs, *_depth_work(talker, int(case)))
+    return Part(step, talker, make_state, inputs, *_depth_work(talker, int(case)))
 
 
 def step(talker: Any, case: str) -> Part:
@@ -55,7 +56,7 @@ def step(talker: Any, case: str) -> Part:
     streams, prompts = (*map(int, case.split("+")), 0)[:2]
     plan, inputs = _talker_case(talker, streams, prompts)
     work = np.add(_backbone_work(talker, streams, prompts), _depth_work(talker, streams + prompts))
-    return Part(Program("talker_step", talker_step, talker), lambda: empty_talker_state(talker, plan), inputs, *work)
+    return Part(talker_step, talker, lambda: empty_talker_state(talker, plan), inputs, *work)
 
 
 def codec(model: Any, case: str) -> Part:
@@ -78,8 +79,17 @@ def codec(model: Any, case: str) -> Part:
     def make_state() -> Any:
         return np.zeros((streams, 1, 12), np.int32), model.empty_decoder_state(streams)
 
-    program = Program("codec_step", functools.partial(codec_step, pcm16=True), model)
-    return Part(program, make_state, inputs, flop, num_bytes(model.decoder) + ring_bytes)
+    return Part(
+        functools.partial(codec_step, pcm16=True),
+        model,
+        make_state,
+        inputs,
+        flop,
+        num_bytes(model.decoder) + ring_bytes,
+    )
+
+
+PARTS = {"backbone": backbone, "depth": depth, "step": step, "codec": codec}
 
 
 def _talker_case(talker: Any, streams: int, prompts: int) -> tuple[Plan, TalkerInputs]:

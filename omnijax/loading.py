@@ -51,7 +51,8 @@ def load(
         codec: The same, in place of the codec that the model names.
         dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
         max_streams: How many requests run at once. By default as many as fit, up to 8 on a CPU and 32 on a GPU.
-        for_server: Raises that 32 to 256, and has the device round the audio to 16 bits.
+        for_server: Raises that 32 to 256, and has the device round the audio to 16 bits. `warm_up` then
+            captures the steps as CUDA graphs, and nothing else in the process may use the GPU while it does.
         quantize: "fp8" runs the backbone's matrix products in 8-bit floats: faster, smaller and less exact.
     """
     if model is None:
@@ -107,7 +108,8 @@ def _assemble(
         talker, codec_model = talker_table.load(talker_files, dtype), loading_codec.result()
     if quantize:
         quantize_layers(talker.backbone)
-    engine = Engine(Device(talker, codec_model, plan, pcm16=for_server))
+    graphs = for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
+    engine = Engine(Device(talker, codec_model, plan, pcm16=for_server, graphs=graphs))
     return TextToSpeech(name, talker, Codec(codec_model), requests, engine)
 
 

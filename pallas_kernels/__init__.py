@@ -2,7 +2,7 @@
 
 from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
 from omnijax.pallas_kernels.frame import frame_attention, frame_cache
-from omnijax.pallas_kernels.norm import normalise
+from omnijax.pallas_kernels.norm import HeadNorms, normalise
 from omnijax.pallas_kernels.packing import PAGE_ROWS, Packing, Segments, pack
 from omnijax.pallas_kernels.paged import paged_attention, paged_cache
 from omnijax.pallas_kernels.ring import ring_attention, ring_cache
@@ -10,6 +10,7 @@ from omnijax.pallas_kernels.rope import rope_angles, rotate
 
 __all__ = [
     "PAGE_ROWS",
+    "HeadNorms",
     "Implementation",
     "Packing",
     "Segments",

@@ -1,5 +1,6 @@
 """RMS norm and layer norm in one pass over the rows."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,6 +8,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from omnijax.pallas_kernels.dispatch import Implementation, choose
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms over each head of the queries and the keys. The weights are float32 [head_dim]."""
+
+    query: jax.Array
+    key: jax.Array
+    eps: float = dataclasses.field(metadata={"static": True})
 
 
 def normalise(
@@ -35,6 +46,5 @@ def _normalise(
     x = x.astype(jnp.float32)
     if bias is not None:
         x -= x.mean(axis=-1, keepdims=True)
-    # The barrier leaves the scaling to whatever reads the result, which saves writing it out.
-    x = x * jax.lax.optimization_barrier(jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)) * weight
+    x = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * weight
     return (x if bias is None else x + bias).astype(dtype)

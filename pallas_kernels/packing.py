@@ -36,13 +36,13 @@ class Segments(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Where each packed row belongs; every field is [rows]. Only `valid` means anything in padding."""
+    """Where each packed row belongs; every field is [rows]. In padding, the first four mean nothing."""
 
     segment: jax.Array
     slot: jax.Array
     offset: jax.Array  # within the segment
     position: jax.Array  # within the stream
-    remaining: jax.Array  # rows after this one in the segment
+    remaining: jax.Array  # rows after this one in the segment; negative in padding
     valid: jax.Array
 
 

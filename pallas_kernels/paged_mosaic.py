@@ -21,9 +21,24 @@ def paged_kernel(
 ) -> jax.Array:
     """Attention of query [rows, heads, head_dim] over a cache that already holds this call's rows."""
     num_rows, heads, head_dim = query.shape
-    width, core_type = cache.shape[-1] // 2, CORES[implementation]
-    kv_heads = width // head_dim
-    group = heads // kv_heads
+    kv_heads = cache.shape[-1] // (2 * head_dim)
+    grouped = query.reshape(num_rows, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
+    return grouped_kernel(grouped, heads, cache, layer, tile_table, page_table, implementation)
+
+
+def grouped_kernel(
+    grouped: jax.Array,
+    heads: int,
+    cache: jax.Array,
+    layer: jax.Array,
+    tile_table: jax.Array,
+    page_table: jax.Array,
+    implementation: str,
+) -> jax.Array:
+    """The same for queries [key heads, rows * group, head_dim]. Returns [rows, heads, head_dim]."""
+    kv_heads, grouped_rows, head_dim = grouped.shape
+    width, core_type, group = kv_heads * head_dim, CORES[implementation], heads // kv_heads
+    num_rows = grouped_rows // group
 
     def body(query: Ref, cache: Ref, layer: Ref, table: Ref, pages: Ref, out: Ref, *memory: Ref) -> None:
         core, tile, layer_index, head = core_type(*memory), flash.read_tile(table), layer[0], lax.axis_index("head")
@@ -49,14 +64,13 @@ def paged_kernel(
 
             core.end()
 
-    grouped = query.reshape(num_rows, kv_heads, group, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     grouped = jnp.pad(grouped, ((0, 0), (0, max(TILE_ROWS - num_rows * group, 0)), (0, 0)))
     return kernel(
         body,
         "paged_attention",
         hopper=implementation == "mosaic",
-        out_type=jax.ShapeDtypeStruct((num_rows * heads, head_dim), query.dtype),
-        scratch_types=core_type.scratch_types(head_dim, query.dtype),
+        out_type=jax.ShapeDtypeStruct((num_rows * heads, head_dim), grouped.dtype),
+        scratch_types=core_type.scratch_types(head_dim, grouped.dtype),
         grid=(len(tile_table), kv_heads),
         grid_names=("tile", "head"),
-    )(grouped, cache, layer[None], tile_table, page_table).reshape(query.shape)
+    )(grouped, cache, layer[None], tile_table, page_table).reshape(num_rows, heads, head_dim)

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from omnijax.pallas_kernels import tiled
 from omnijax.pallas_kernels.dispatch import Implementation, choose, wgmma_obstacle
-from omnijax.pallas_kernels.packing import PAGE_ROWS, Packing
+from omnijax.pallas_kernels.packing import PAGE_ROWS, ROW_ALIGNMENT, Packing
 from omnijax.pallas_kernels.rope import Angles
 
 
@@ -67,6 +67,10 @@ def _ring_attention(
     # Without the barrier XLA may schedule the write first, and copy the whole cache to keep the old one.
     result, cache = jax.lax.optimization_barrier((result, cache))
     rows, (_, slots, ring_rows, _) = packing.rows, cache.shape
+    if implementation != "reference" and cache.shape[3] % 256 == 0 and len(query) % ROW_ALIGNMENT == 0:
+        from omnijax.pallas_kernels.ring_write_mosaic import ring_write_kernel
+
+        return result, ring_write_kernel(query_key, qkv, cache, layer, rows, implementation)
     slot = jnp.where(rows.valid & (rows.remaining < ring_rows), rows.slot, slots)
     return result, cache.at[layer, slot, rows.position % ring_rows].set(fresh, mode="drop")
 

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from omnijax.pallas_kernels import flash_mosaic as flash
 from omnijax.pallas_kernels.common_mosaic import Ref, kernel
 from omnijax.pallas_kernels.cores_mosaic import CORES, Load
-from omnijax.pallas_kernels.packing import PAGE_ROWS, ROW_ALIGNMENT, TILE_ROWS, pad_for_kernels
+from omnijax.pallas_kernels.packing import PAGE_ROWS, ROW_ALIGNMENT, pad_for_kernels
 
 
 def ring_kernel(

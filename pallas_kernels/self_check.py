@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from omnijax.pallas_kernels.dispatch import Implementation
-from omnijax.pallas_kernels.norm import normalise
+from omnijax.pallas_kernels.norm import HeadNorms, normalise
 from omnijax.pallas_kernels.packing import Segments, pack
 from omnijax.pallas_kernels.paged import paged_attention
 from omnijax.pallas_kernels.ring import ring_attention
+from omnijax.pallas_kernels.rope import rope_angles
 
 _TOLERANCE = 0.05  # bfloat16 keeps 8 bits, and results reach about 3. A wrong kernel is out by about 1.
 
@@ -36,16 +37,21 @@ def _run(implementation: Implementation) -> dict[str, np.ndarray]:
 
     @jax.jit
     def run(x: jax.Array, rings: jax.Array, pages: jax.Array, segments: Segments) -> dict[str, jax.Array]:
-        layer, table, narrow, kv = jnp.int32(0), jnp.arange(9).reshape(3, 3), x[..., :64], x[:, :1]
+        layer, table, narrow, kv = jnp.int32(0), jnp.arange(9).reshape(3, 3), x[:, :2, :64], x[:, :4]
         packed, grouped = pack(segments, len(x)), pack(segments, len(x), group=2)
         ring = functools.partial(ring_attention, window=100, implementation=implementation)
+        angles = rope_angles(grouped.rows.position, 128, 1e4)
+        paged = functools.partial(paged_attention, angles=angles, implementation=implementation)
+        attended, rings = ring(narrow, x[:, :2, 64:], narrow, rings, layer, packed)
+        gain = jnp.ones(128)
         return {
-            "ring": ring(narrow, x[..., 64:], narrow, rings, layer, packed)[0],
-            "paged": paged_attention(x, kv, kv, pages, layer, grouped, table, implementation=implementation)[0],
-            "norm": normalise(x[:, 0], rings[0, 0, 0, :128], None, eps=1e-6, implementation=implementation),
+            "ring attention": attended,
+            "ring write": rings,
+            "paged attention": paged(x, kv, kv, pages, layer, grouped, table, norms=HeadNorms(gain, gain, 1e-6))[0],
+            "norm": normalise(x[:, 0], gain, None, eps=1e-6, implementation=implementation),
         }
 
     rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(s).astype(jnp.bfloat16) for s in ((96, 2, 128), (1, 3, 128, 256), (1, 9, 64, 256))]
+    arrays = [rng.standard_normal(s).astype(jnp.bfloat16) for s in ((96, 8, 128), (1, 3, 128, 256), (1, 9, 64, 1024))]
     results = run(*arrays, Segments(*np.array([[2, 0, 1], [0, 150, 70], [75, 9, 1]], np.int32)))
     return {name: np.asarray(result, np.float32) for name, result in results.items()}

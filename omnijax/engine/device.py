@@ -1,33 +1,56 @@
 """Owns the device state, and queues steps on it without waiting for them."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from omnijax import runtime
+from omnijax.cuda.driver import DriverError
+from omnijax.cuda.graphs import CaptureError, Graphs, Pending
 from omnijax.engine.batches import codec_inputs, talker_inputs
 from omnijax.engine.plan import Plan
 from omnijax.engine.program import Program, compile_all
 from omnijax.engine.scheduler import Span
-from omnijax.engine.steps import codec_step, empty_talker_state, talker_step
+from omnijax.engine.steps import CodecInputs, TalkerInputs, codec_step, empty_talker_state, talker_step
 from omnijax.models.interfaces import CodecModel, TalkerModel
+
+logger = logging.getLogger(__name__)
+
+Result = jax.Array | Pending
 
 
 class Device:
-    """A talker and its codec on one queue. With `pcm16` the audio comes back as int16, otherwise as float32."""
+    """A talker and its codec. With `pcm16` the audio comes back as int16, otherwise as float32.
 
-    def __init__(self, talker: TalkerModel, codec: CodecModel | None, plan: Plan, *, pcm16: bool = False) -> None:
+    With `graphs`, `warm_up` also captures every step as a CUDA graph; nothing else may use the GPU while it does.
+    """
+
+    def __init__(
+        self, talker: TalkerModel, codec: CodecModel | None, plan: Plan, *, pcm16: bool = False, graphs: bool = False
+    ) -> None:
         self.plan, self._talker, self._codec = plan, talker, codec
         self.frame_s = codec.format.hop / codec.format.sample_rate if codec else None
-        self.talker_program = Program("talker_step", talker_step, talker, keep=runtime.on_gpu())
+        program = functools.partial(Program, keep=runtime.on_gpu(), graphs=graphs)
+        self.talker_program = program("talker_step", talker_step, talker)
         name, step = "codec_step_pcm16" if pcm16 else "codec_step", functools.partial(codec_step, pcm16=pcm16)
-        self.codec_program = codec and Program(name, step, codec, keep=runtime.on_gpu())
+        self.codec_program = codec and program(name, step, codec)
+        self._wants_graphs = graphs
+        self._graphs: tuple[Graphs, Graphs] | None = None
         self.reset()
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a codec step runs beside the talker steps that follow it, and not before them."""
+        return self._graphs is not None
+
     def reset(self) -> None:
-        """Makes the state anew. A failed step may have consumed the old one."""
+        """Makes the state anew. A failed step may have consumed the old one, unless it was a graph."""
+        if self._graphs:
+            self.run_talker([]).block_until_ready()  # Fails if the device is lost.
+            return
         self._talker_state: Any = None
         self._codec_state: Any = None
 
@@ -43,33 +66,55 @@ class Device:
         `others` are further (program, state, inputs) to compile at the same time.
         """
         plan, codebooks = self.plan, self._talker.num_codebooks
-        frame_buckets = plan.frame_buckets if self.codec_program else ()
-        calls: list[tuple[Any, Any, Any]] = [
-            (self.codec_program, (self._talker_state.frames, self._codec_state), codec_inputs([], plan, codebooks, n))
-            for n in frame_buckets
-        ]
-        calls += [
-            (self.talker_program, self._talker_state, talker_inputs([], plan, codebooks, *shape))
-            for shape in plan.talker_shapes
-        ]
-        compile_all([*others, *calls])
+        talking = [talker_inputs([], plan, codebooks, *shape) for shape in plan.talker_shapes]
+        decoding = [codec_inputs([], plan, codebooks, size) for size in plan.frame_buckets if self.codec_program]
+        calls: list[tuple[Any, Any, Any]] = [(self.codec_program, self._decoding_state(), x) for x in decoding]
+        compile_all([*others, *calls, *((self.talker_program, self._talker_state, x) for x in talking)])
+        if self._wants_graphs:
+            self._wants_graphs = False
+            try:
+                self._capture(talking, decoding)
+                logger.info("Steps run as CUDA graphs")
+            except (CaptureError, DriverError, jax.errors.JaxRuntimeError) as error:
+                logger.warning("Steps run without CUDA graphs, at about half the speed: %.300s", error)
+                self.reset()
         for shape in plan.talker_shapes:
             self.run_talker([], *shape).block_until_ready()
-        for size in frame_buckets:
-            self.run_codec([], size).block_until_ready()
+        for inputs in decoding:
+            self.run_codec([], len(inputs.codes)).block_until_ready()
 
-    def run_talker(self, spans: Sequence[Span], at_least: int = 0, streams: int = 0) -> jax.Array:
+    def run_talker(self, spans: Sequence[Span], at_least: int = 0, streams: int = 0) -> Result:
         """Queues a talker step. The result has a row for each span: the stop flag, then the frame."""
         inputs = talker_inputs(spans, self.plan, self._talker.num_codebooks, at_least, streams)
+        if self._graphs:
+            return self.talker_program.replay(self._graphs[0], inputs)
         self._talker_state, drawn = self.talker_program(self._talker_state, inputs)
         drawn.copy_to_host_async()
         return drawn
 
-    def run_codec(self, spans: Sequence[Span], at_least: int = 0) -> jax.Array:
+    def run_codec(self, spans: Sequence[Span], at_least: int = 0) -> Result:
         """Queues a codec step. The result is the spans' audio, end to end: [frames, hop, channels]."""
         assert self.codec_program is not None
         inputs = codec_inputs(spans, self.plan, self._talker.num_codebooks, at_least)
-        (frames, self._codec_state), audio = self.codec_program((self._talker_state.frames, self._codec_state), inputs)
-        self._talker_state = self._talker_state._replace(frames=frames)
+        if self._graphs:
+            return self.codec_program.replay(self._graphs[1], inputs, after=self._graphs[0])
+        state, audio = self.codec_program(self._decoding_state(), inputs)
+        self._keep_decoding_state(state)
         audio.copy_to_host_async()
         return audio
+
+    def _capture(self, talking: list[TalkerInputs], decoding: list[CodecInputs]) -> None:
+        # Someone is waiting to hear the codec's work. Largest first, so that host buffers are made once.
+        graphs = Graphs(), Graphs(urgent=True)
+        for rows in reversed(talking):
+            self._talker_state = self.talker_program.capture(graphs[0], self._talker_state, rows)
+        for frames in reversed(decoding):
+            assert self.codec_program is not None
+            self._keep_decoding_state(self.codec_program.capture(graphs[1], self._decoding_state(), frames))
+        self._graphs = graphs
+
+    def _decoding_state(self) -> tuple[Any, Any]:
+        return self._talker_state.frames, self._codec_state
+
+    def _keep_decoding_state(self, state: tuple[Any, Any]) -> None:
+        self._talker_state, self._codec_state = self._talker_state._replace(frames=state[0]), state[1]

@@ -1,29 +1,31 @@
 """The serving loop: a thread that keeps the device one step ahead of the results it hands out."""
 
 import atexit
+import collections
 import logging
 import threading
 import time
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from omnijax.engine.device import Device
+from omnijax.engine.device import Device, Result
 from omnijax.engine.request import Request, Sink
 from omnijax.engine.scheduler import Scheduler, Span, Stream
 from omnijax.errors import EngineError, OverloadedError
 
 logger = logging.getLogger(__name__)
 
+_POLL_S = 0.0002
+
 
 class _Queued(NamedTuple):
     """A round of steps that the device has been given."""
 
     talker_spans: list[Span]
-    drawn: jax.Array | None
+    drawn: Result | None
     codec_spans: list[Span]
-    audio: jax.Array | None
+    audio: Result | None
 
 
 class Engine:
@@ -38,6 +40,7 @@ class Engine:
         self._open: set[Stream] = set()
         self._inbox: list[Stream] = []
         self._looping = False
+        self._decoding: collections.deque[tuple[list[Span], Result]] = collections.deque()
 
     @property
     def num_requests(self) -> int:
@@ -73,7 +76,11 @@ class Engine:
             try:
                 queued, previous = self._queue_steps(), queued
                 if previous:
-                    self._hand_out(previous)
+                    self._hand_out_frames(previous)
+                # While the talker has work, one codec step may go on beside it.
+                may_go_on = self.device.overlaps and queued is not None and queued.drawn is not None
+                while len(self._decoding) > may_go_on or (self._decoding and self._decoding[0][1].is_ready()):
+                    self._hand_out_audio()
             except Exception as error:
                 queued = None
                 self._recover(error)
@@ -95,18 +102,28 @@ class Engine:
         audio = self.device.run_codec(codec_spans) if codec_spans else None
         return _Queued(talker_spans, drawn, codec_spans, audio) if talker_spans or codec_spans else None
 
-    def _hand_out(self, queued: _Queued) -> None:
+    def _hand_out_frames(self, queued: _Queued) -> None:
         if queued.drawn is not None:
-            for span, result in zip(queued.talker_spans, np.asarray(queued.drawn), strict=False):
+            while self._decoding and not queued.drawn.is_ready():
+                if self._decoding[0][1].is_ready():
+                    self._hand_out_audio()
+                else:
+                    time.sleep(_POLL_S)
+            for span, result in zip(queued.talker_spans, np.array(queued.drawn), strict=False):
                 self.scheduler.on_frame(span, result[1:], bool(result[0]))
         if queued.audio is not None:
-            audio, start, now = np.asarray(queued.audio), 0, time.monotonic()
-            for span in queued.codec_spans:
-                # A copy, or a slow listener's chunk would keep the whole batch alive. NumPy's own would give up the
-                # GIL, and wait to get it back, for every chunk.
-                chunk = np.frombuffer(bytearray(audio[start : start + span.length].data), audio.dtype)
-                self.scheduler.on_audio(span, chunk.reshape(-1, *audio.shape[1:]), now)
-                start += span.length
+            self._decoding.append((queued.codec_spans, queued.audio))
+
+    def _hand_out_audio(self) -> None:
+        spans, result = self._decoding.popleft()
+        audio, start, now = np.asarray(result), 0, time.monotonic()
+        for span in spans:
+            # A copy, or a slow listener's chunk would keep the whole batch alive. NumPy's own would give up the GIL,
+            # and wait to get it back, for every chunk.
+            chunk = np.frombuffer(bytearray(audio[start : start + span.length].data), audio.dtype)
+            self.scheduler.on_audio(span, chunk.reshape(-1, *audio.shape[1:]), now)
+            start += span.length
+        self._announce_closed()
 
     def _announce_closed(self) -> None:
         for stream, event in self.scheduler.take_closed():
@@ -119,6 +136,7 @@ class Engine:
                 logger.exception("A request's sink failed")
 
     def _recover(self, cause: Exception) -> None:
+        self._decoding.clear()
         logger.error("A step failed, and its requests are ended", exc_info=cause)
         error = EngineError(f"a device step failed: {type(cause).__name__}: {str(cause)[:300]}")
         self.scheduler.fail_running(error)

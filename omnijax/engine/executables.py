@@ -20,7 +20,7 @@ from omnijax.pallas_kernels.dispatch import current_implementation
 
 logger = logging.getLogger(__name__)
 
-_TRACED_PACKAGES = ("engine", "models", "pallas_kernels")
+_TRACED_PACKAGES = ("cuda", "engine", "models", "pallas_kernels")
 _TRACING_OPTIONS = ("jax_default_matmul_precision", "jax_enable_x64", "jax_threefry_partitionable")
 
 

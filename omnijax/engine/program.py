@@ -13,6 +13,8 @@ import numpy as np
 from flax import nnx
 
 from omnijax import runtime
+from omnijax.cuda import marks
+from omnijax.cuda.graphs import Graphs, Pending
 from omnijax.engine import executables
 from omnijax.models.interfaces import State
 
@@ -22,6 +24,13 @@ Step = Callable[[Any, State, Any], tuple[State, Any]]
 GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # Tuning Triton's matrix products takes over a minute a program, and cuBLAS is as fast in a batch.
     "xla_gpu_enable_triton_gemm": False,
+    # Timing cuBLAS's choices would run beside other compilations, and make the sound differ from start to start.
+    "xla_gpu_autotune_level": 0,
+}
+GRAPH_COMPILER_OPTIONS: dict[str, Any] = {
+    # A capture takes plain launches on one stream.
+    "xla_gpu_enable_command_buffer": "",
+    "xla_disable_hlo_passes": "dynamic-slice-copy-fusion-async-wrapper",
 }
 
 
@@ -29,11 +38,14 @@ class Program:
     """The weights are flattened once, the state is donated, and the inputs travel as a single buffer.
 
     Inputs are a pytree of NumPy arrays with 4-byte elements. With `keep`, compiled shapes stay on disk under
-    `name`, which must then stand for one step function of this package.
+    `name`, which must then stand for one step function of this package. With `graphs`, shapes can be captured
+    and replayed; the step must then have a single output.
     """
 
-    def __init__(self, name: str, step: Step, model: nnx.Module, *, keep: bool = False) -> None:
-        self._name, self._step = name, step
+    def __init__(self, name: str, step: Step, model: nnx.Module, *, keep: bool = False, graphs: bool = False) -> None:
+        self._name, self._step, self._graphs = name, step, graphs
+        if graphs:
+            marks.register()
         # Changes to a user's own modules would go unnoticed.
         modules = (type(node).__module__ for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module))
         self._keep = keep and all(module.startswith(("omnijax.", "flax.")) for module in modules)
@@ -47,6 +59,14 @@ class Program:
             with self._compiling:
                 compile_all([(self, state, inputs)])
         return self._compiled[key](self._weights, state, _to_words(inputs))
+
+    def capture(self, graphs: Graphs, state: State, inputs: Any) -> State:
+        """Adds a compiled shape to `graphs`. From then on the state is theirs, and must be kept but not used."""
+        return graphs.capture(_shapes(inputs), self._compiled[_shapes(inputs)], self._weights, state, _to_words(inputs))
+
+    def replay(self, graphs: Graphs, inputs: Any, after: Graphs | None = None) -> Pending:
+        """Queues a captured step."""
+        return graphs.launch(_shapes(inputs), _to_words(inputs), after)
 
     def lower(self, state: State, inputs: Any, platform: str | None = None) -> jax.stages.Lowered:
         """Traces the step. The weights and the state may be abstract."""
@@ -63,13 +83,23 @@ class Program:
             )
 
         run.__name__ = self._name
-        traced = jax.jit(run, donate_argnums=1).trace(self._weights, state, _to_words(inputs))
+        traced = jax.jit(marks.marked(run) if self._graphs else run, donate_argnums=1).trace(
+            self._weights, state, _to_words(inputs)
+        )
         return traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    def _compile(self, lowered: jax.stages.Lowered, file: Path | None) -> jax.stages.Compiled:
+        options = GPU_COMPILER_OPTIONS | (GRAPH_COMPILER_OPTIONS if self._graphs else {})
+        compiled = lowered.compile(options if runtime.on_gpu() else None)
+        executables.save(file, compiled)
+        return compiled
 
     def _file(self, state: State, inputs: Any) -> Path | None:
         if not self._keep:
             return None
-        return executables.path_for(f"{self._name} {self._model_structure}", (self._weights, state, inputs))
+        return executables.path_for(
+            f"{self._name} {self._graphs} {self._model_structure}", (self._weights, state, inputs)
+        )
 
     def texts(self) -> list[str]:
         """The optimised HLO of everything compiled so far."""
@@ -87,15 +117,9 @@ def compile_all(calls: Iterable[tuple[Program, State, Any]]) -> None:
             if kept is not None:
                 program._compiled[key] = kept
             else:
-                pending[program, key] = pool.submit(_compile, program.lower(*missing[program, key]), file)
+                pending[program, key] = pool.submit(program._compile, program.lower(*missing[program, key]), file)
         for (program, key), future in pending.items():
             program._compiled[key] = future.result()
-
-
-def _compile(lowered: jax.stages.Lowered, file: Path | None) -> jax.stages.Compiled:
-    compiled = lowered.compile(GPU_COMPILER_OPTIONS if runtime.on_gpu() else None)
-    executables.save(file, compiled)
-    return compiled
 
 
 def _shapes(inputs: Any) -> tuple:

@@ -205,7 +205,8 @@ class Scheduler:
         return True
 
     def _can_talk(self, stream: Stream) -> bool:
-        undecoded = min(stream.frames_waiting, stream.frames_queued) if self._frame_s else 0
+        # A queued codec step may not have read its frames yet, since it can run beside the talker.
+        undecoded = stream.frames_queued - stream.frames_delivered if self._frame_s else 0
         unfinished = not stream.finish_reason and stream.frames_queued < stream.request.max_frames
         return unfinished and undecoded < WAITING_FRAMES
 

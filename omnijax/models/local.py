@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from omnijax.models.interfaces import Drawn, TalkerModel
 from omnijax.models.layers import Init, Linear, entry, project
 from omnijax.models.sampling import Sampling, draw, draw_code, temper
-from omnijax.models.transformer import UNROLL, DepthTransformer, PagedTransformer, TransformerConfig
+from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,6 +103,6 @@ class LocalTalker(TalkerModel):
 
         cache = self.depth.empty_cache(self.num_codebooks, len(hidden))
         start = (jnp.int32(0), hidden, cache, jnp.zeros((len(hidden), self.num_codebooks), jnp.int32), hidden)
-        (*_, codes, first_output), steps = jax.lax.scan(step, start, length=self.num_codebooks, unroll=UNROLL[0])
+        (*_, codes, first_output), steps = jax.lax.scan(step, start, length=self.num_codebooks)
         logits, outputs = (x.swapaxes(0, 1) for x in steps)
         return DepthPass(codes, logits, outputs, self.stop_head(first_output, jnp.float32))

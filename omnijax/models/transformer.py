@@ -10,6 +10,7 @@ from flax import nnx
 
 from omnijax.models.layers import Init, Linear, Norm, NormKind, entry
 from omnijax.pallas_kernels import (
+    HeadNorms,
     Packing,
     Segments,
     frame_attention,
@@ -24,10 +25,9 @@ from omnijax.pallas_kernels import (
 from omnijax.pallas_kernels.dispatch import current_implementation
 from omnijax.pallas_kernels.packing import pad_for_kernels
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+Attend = Callable[..., tuple[jax.Array, jax.Array]]
 """(query, key, value, cache, layer) -> (result, cache). It applies the position embedding."""
 
-UNROLL = [False]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: x * (1 + jax.lax.erf(x * 0.5**0.5)) / 2,
     "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
@@ -74,25 +74,26 @@ class Layer(nnx.Module):
         self.down = Linear(c.ffn_width, c.width, init, bias=c.bias)
         self.ffn_scale = init.vector(c.width, 0.01) if c.layer_scale else None
 
-    def __call__(self, x: jax.Array, cache: jax.Array, index: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, x: jax.Array, cache: jax.Array, index: jax.Array, attend: Attend, *, fuse_norms: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
+        """With `fuse_norms`, `attend` is given the heads' RMS norms as `norms`, to apply itself."""
         c = self.config
         with jax.named_scope("attention"):
             qkv = self.qkv(self.attention_norm(x, self.dtype)).reshape(len(x), -1, c.head_dim)
-            query_key, value = jnp.split(qkv, [c.heads + c.kv_heads], axis=1)
-            query, key = jnp.split(self._normalise_heads(query_key), [c.heads], axis=1)
+            query, key, value = jnp.split(qkv, [c.heads, c.heads + c.kv_heads], axis=1)
+            if self.query_norm is not None and self.key_norm is not None:
+                if fuse_norms and c.norm == "rms":
+                    norms = HeadNorms(self.query_norm.weight[...], self.key_norm.weight[...], c.norm_eps)
+                    attend = functools.partial(attend, norms=norms)
+                else:
+                    query, key = self.query_norm(query), self.key_norm(key)
             attended, cache = attend(query, key, value, cache, index)
             # Asked for in float32, the sum with x happens inside the matrix product.
             x += _scaled(self.out(attended.reshape(len(x), -1), jnp.float32), self.attention_scale)
         with jax.named_scope("ffn"):
             x += _scaled(self.down(self._activate(self.up(self.ffn_norm(x, self.dtype))), jnp.float32), self.ffn_scale)
         return x, cache
-
-    def _normalise_heads(self, query_key: jax.Array) -> jax.Array:
-        """Queries and keys together, which takes half the kernels."""
-        if self.query_norm is None or self.key_norm is None:
-            return query_key
-        is_query = (jnp.arange(query_key.shape[1]) < self.config.heads)[:, None]
-        return jax.tree.map(functools.partial(jnp.where, is_query), self.query_norm, self.key_norm)(query_key)
 
     def _activate(self, hidden: jax.Array) -> jax.Array:
         c = self.config
@@ -116,18 +117,20 @@ class Transformer(nnx.Module):
         self.layers: Layer | nnx.List[Layer] = Layer(config, init.stacked(config.layers))
         self.norm = Norm(config.width, config.norm, config.norm_eps, init) if config.final_norm else None
 
-    def _run(self, x: jax.Array, cache: jax.Array, attend: Attend) -> tuple[jax.Array, jax.Array]:
+    def _run(
+        self, x: jax.Array, cache: jax.Array, attend: Attend, *, fuse_norms: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
         def run_layer(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             layer = jax.tree.map(lambda x: entry(x, index), self.layers)
-            return layer(*carry, index, attend)
+            return layer(*carry, index, attend, fuse_norms=fuse_norms)
 
         x = x.astype(jnp.float32)
         if isinstance(self.layers, Layer):
             # A loop over stacked layers compiles once for all of them.
-            x, cache = jax.lax.fori_loop(0, self.config.layers, run_layer, (x, cache), unroll=UNROLL[0])
+            x, cache = jax.lax.fori_loop(0, self.config.layers, run_layer, (x, cache))
         else:
             for index, layer in enumerate(self.layers):
-                x, cache = layer(x, cache, jnp.int32(index), attend)
+                x, cache = layer(x, cache, jnp.int32(index), attend, fuse_norms=fuse_norms)
         return (x if self.norm is None else self.norm(x)), cache
 
     def _angles(self, packing: Packing) -> tuple[jax.Array, jax.Array]:
@@ -148,7 +151,7 @@ class PagedTransformer(Transformer):
         kernel = functools.partial(
             paged_attention, packing=packing, page_table=page_table, angles=self._angles(packing)
         )
-        return self._run(x, cache, kernel)
+        return self._run(x, cache, kernel, fuse_norms=True)
 
 
 class WindowedTransformer(Transformer):

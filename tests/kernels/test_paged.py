@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnijax.pallas_kernels import PAGE_ROWS, pack, paged_attention, paged_cache
+from omnijax.pallas_kernels import PAGE_ROWS, HeadNorms, pack, paged_attention, paged_cache, rope_angles, rotate
 from tests.kernels.oracle import assert_close, dense_attention, draw, segments_of
 
 
@@ -67,6 +67,26 @@ def test_one_row_at_the_published_head_counts(implementation):
     streams = Streams(implementation, heads=32, kv_heads=8, head_dim=128)
     streams.push(1, (1, 1))
     streams.push(1, (1, 1))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "normed"), [(16, 4, 128, True), (8, 4, 64, False)])
+def test_norms_and_rotation_on_the_way_in(implementation, heads, kv_heads, head_dim, normed):
+    rng = np.random.default_rng(0)
+    query, key, value = (draw(rng, (8, count, head_dim)) for count in (heads, kv_heads, kv_heads))
+    gains = 1 + 0.1 * draw(rng, (2, head_dim), np.float32)
+    cache, table = draw(rng, (2, 4, PAGE_ROWS, 2 * kv_heads * head_dim)), np.int32([[3, 0], [2, 1]])
+    packing = pack(segments_of([(0, 62, 5), (1, 9, 1)]), 8, group=heads // kv_heads)
+    angles, rest = rope_angles(packing.rows.position, head_dim, 1e4), (value, cache, jnp.int32(1), packing, table)
+    prepared = [x.astype(np.float32) for x in (query, key)]
+    if normed:
+        prepared = [
+            x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * g for x, g in zip(prepared, gains, strict=True)
+        ]
+    want = paged_attention(*(rotate(x, *angles).astype(key.dtype) for x in prepared), *rest, implementation="reference")
+    norms = HeadNorms(*gains, 1e-6) if normed else None
+    got = paged_attention(query, key, *rest, norms=norms, angles=angles, implementation=implementation)
+    for actual, expected in zip(got, want, strict=True):
+        assert_close(np.asarray(actual), np.asarray(expected, np.float64))
 
 
 @given(st.lists(st.tuples(st.permutations([0, 1, 2]), st.tuples(*[st.integers(0, 40)] * 3)), min_size=1, max_size=5))

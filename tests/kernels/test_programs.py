@@ -27,7 +27,15 @@ needs_kernels = pytest.mark.skipif(not JAX_HAS_KERNELS, reason="this jax is too 
 
 def kernels_of(lowered):
     calls = "".join(line for line in lowered.as_text().splitlines() if "custom_call @mosaic_gpu" in line)
-    names = ("normalise", "ring_attention", "paged_attention", "frame_attention", "draw_token")
+    names = (
+        "paged_write",
+        "ring_write",
+        "normalise",
+        "ring_attention",
+        "paged_attention",
+        "frame_attention",
+        "draw_token",
+    )
     return {name for name in names if name in calls}
 
 
@@ -42,8 +50,8 @@ def test_full_size_steps_lower_for_cuda(size):
         talking = Program("talker", talker_step, talker).lower(state, talker_inputs([], plan, 12, size), "cuda")
         decoder = Program("codec", functools.partial(codec_step, pcm16=True), codec)
         decoding = decoder.lower((state.frames, rings), codec_inputs([], plan, 12, size), "cuda")
-    assert kernels_of(talking) == {"normalise", "paged_attention", "frame_attention", "draw_token"}
-    assert kernels_of(decoding) == {"normalise", "ring_attention"}
+    assert kernels_of(talking) == {"normalise", "paged_write", "paged_attention", "frame_attention", "draw_token"}
+    assert kernels_of(decoding) == {"normalise", "ring_attention", "ring_write"}
 
 
 def test_asking_for_a_kernel_that_cannot_run_is_an_error():
@@ -74,3 +82,16 @@ def test_the_frame_kernel_lowers_for_other_head_sizes(head_dim, dtype):
 @pytest.mark.gpu
 def test_the_start_up_check_passes():
     assert portable_fault() is None
+
+
+@pytest.mark.gpu
+def test_graphs_give_what_plain_launches_do(tiny):
+    tts = omnijax.load(tiny, dtype="bfloat16", max_streams=2, for_server=True)
+    want = list(tts.stream("Hello.", seed=0, max_frames=40))
+    tts.warm_up()
+    assert tts.engine.device.overlaps
+    jax.block_until_ready([jnp.full(1 << size, jnp.nan) for size in range(8, 26)])
+    assert np.array_equal(np.hstack(list(tts.stream("Hello.", seed=0, max_frames=40))), np.hstack(want))
+    for speech in tts.speak_many([f"Sentence {'number ' * n}." for n in range(5)], seed=0, max_frames=90):
+        decoded = tts.codec.decode(speech.frames).clip(-1, 1)
+        assert np.linalg.norm(speech.audio - decoded) < 0.02 * np.linalg.norm(decoded)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnijax.pallas_kernels import pack, ring_attention, ring_cache
+from omnijax.pallas_kernels import pack, ring_attention, ring_cache, rope_angles, rotate
 from tests.kernels.oracle import assert_close, dense_attention, draw, segments_of
 
 
@@ -64,6 +64,18 @@ def test_slots_reordered_and_reused(implementation):
     streams.push((0, 70), (1, 1), (2, 21))
     streams.restart(2)
     streams.push((1, 5), (2, 9), (0, 1))
+
+
+def test_rotation_on_the_way_in_and_a_chunk_longer_than_the_ring(implementation):
+    rng = np.random.default_rng(0)
+    (query, key, value), cache = draw(rng, (3, 80, 2, 64)), draw(rng, (2, 3, 64, 256))
+    packing = pack(segments_of([(2, 30, 70), (0, 63, 3)]), 80)
+    angles, rest = rope_angles(packing.rows.position, 64, 1e4), (value, cache, jnp.int32(1), packing)
+    rotated = [rotate(x, *angles).astype(key.dtype) for x in (query, key)]
+    want = ring_attention(*rotated, *rest, window=50, implementation="reference")
+    got = ring_attention(query, key, *rest, window=50, angles=angles, implementation=implementation)
+    for actual, expected in zip(got, want, strict=True):
+        assert_close(np.asarray(actual), np.asarray(expected, np.float64))
 
 
 def test_padding_gives_zeros_and_touches_nothing(implementation):

@@ -1,0 +1,1 @@
+"""Replays compiled programs as CUDA graphs, by talking to the driver directly."""
