@@ -19,6 +19,7 @@ from benchmarks import peers
 from benchmarks.harness import kernels_in, report
 from omnijax import runtime
 from omnijax.engine.program import Program
+from omnijax.models.fp8 import quantize_layers
 from omnijax.pallas_kernels import PAGE_ROWS, Segments
 
 _PROMPT_ROWS, _FRAMES = (131, 150, 169, 700), 24
@@ -89,6 +90,8 @@ def main() -> None:
             kernels = kernels_in(texts + codec.decoder.texts())
             if device == "cuda" and len(kernels) < 3:
                 sys.exit(f"the programs hold only these kernels: {kernels}")
+            quantize_layers(model.backbone)
+            runs["ours_fp8"] = run_talker(model, streams)[0]
         del model, codec
         jax.clear_caches()
 
@@ -100,7 +103,11 @@ def main() -> None:
 
     errors = {}
     for name, truth in runs.pop("pytorch_float32").items():
-        row = {run: np.linalg.norm(values[name] - truth) / np.linalg.norm(truth) for run, values in runs.items()}
+        row = {
+            run: np.linalg.norm(values[name] - truth) / np.linalg.norm(truth)
+            for run, values in runs.items()
+            if name in values
+        }
         row["ratio"] = row["ours_bfloat16"] / row["pytorch_bfloat16"]
         errors[name] = {key: float(f"{value:.3g}") for key, value in row.items()}
     report({"kernels": kernels, "errors": errors}, args.json)

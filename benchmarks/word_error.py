@@ -66,9 +66,9 @@ def saved_clips(path: Path) -> list[tuple[np.ndarray, int]]:
     return [(codec.decode(np.array(frames.split(), int).reshape(-1, 8)), codec.sample_rate) for frames in sentences]
 
 
-def draw() -> dict[str, list[str]]:
+def draw(quantize: str | None = None) -> dict[str, list[str]]:
     """Each sentence's codes, frame by frame, and the kernels that drew them."""
-    talker = omnijax.load_talker("demo", "bfloat16", max_streams=_AT_A_TIME)
+    talker = omnijax.load_talker("demo", "bfloat16", max_streams=_AT_A_TIME, quantize=quantize)
     with concurrent.futures.ThreadPoolExecutor(_AT_A_TIME) as pool:
         results = list(pool.map(lambda i: talker.generate(SENTENCES[i], seed=i), range(len(SENTENCES))))
     return {
@@ -83,10 +83,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=("served", "draw", "score"))
     parser.add_argument("frames", type=Path, nargs="?", default=Path("benchmarks/results/demo_frames.json"))
+    parser.add_argument("--quantize", choices=("fp8",), help="for draw")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     if args.step == "draw":
-        report(draw(), args.frames)
+        report(draw(args.quantize), args.frames)
     else:
         clips = served_clips() if args.step == "served" else saved_clips(args.frames)
         report({"step": args.step, "word_error": round(word_error(clips, SENTENCES), 4)}, args.json)

@@ -84,7 +84,7 @@ def write_talker_files(name: str, folder: Path) -> Checkpoint:
     contents = {"config.json": RANDOM_MODELS[name].talker, "tokenizer.json": sizes.WORD_TOKENIZER}
     for file, content in contents.items():
         (folder / file).write_text(json.dumps(content))
-    return Checkpoint(name, {file: folder / file for file in contents}, {}, {}, {}.__getitem__)
+    return Checkpoint(name, {file: folder / file for file in contents}, {}, {}, dict[str, np.ndarray]().__getitem__)
 
 
 def _distribution(path: str, fan_in: int) -> tuple[float, float]:

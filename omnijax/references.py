@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import numbers
 import os
@@ -24,6 +25,11 @@ class WrappedClip:
     text: str
     unwrap: Callable[[], bytes | None]
 
+    @functools.cached_property
+    def key(self) -> bytes:
+        """A digest of the text."""
+        return b"text" + hashlib.sha256(self.text.encode(errors="surrogatepass")).digest()
+
 
 Clip = str | os.PathLike[str] | bytes | tuple[np.ndarray, int] | WrappedClip
 """A file's path, a file's bytes, or (samples [channels, samples] or [samples], sample rate)."""
@@ -43,12 +49,15 @@ class References:
         # A clip always takes the same lock, so that it is encoded once however many requests bring it together.
         self._encoding = [threading.Lock() for _ in range(CONCURRENT_ENCODES)]
 
+    def knows(self, clip: WrappedClip) -> bool:
+        """Whether `codes` would answer at once."""
+        return self._cached(clip.key) is not None
+
     def codes(self, clip: Clip) -> np.ndarray:
         """The clip's codes [frames, Q]."""
         if isinstance(clip, WrappedClip):
-            key = b"text" + hashlib.sha256(clip.text.encode(errors="surrogatepass")).digest()
-            if (codes := self._cached(key)) is None:
-                self._remember(key, codes := self._codes(clip.unwrap() or b""))
+            if (codes := self._cached(clip.key)) is None:
+                self._remember(clip.key, codes := self._codes(clip.unwrap() or b""))
             return codes
         if not isinstance(clip, str | os.PathLike):
             return self._codes(clip)

@@ -1,6 +1,5 @@
 """What every Mosaic GPU kernel here shares."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +25,7 @@ def kernel(body: Callable[..., None], name: str, *, hopper: bool, **arguments: A
         body(*refs)
 
     return plgpu.kernel(
-        overlapped if hopper and not interpreting() and not os.environ.get("NOPDL") else body,
+        overlapped if hopper and not interpreting() else body,
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
         **arguments,

@@ -18,6 +18,9 @@ Load = Callable[[Ref, Ref], None]
 Fetch = Callable[[jax.Array, Load], None]
 """`fetch(i, load)` calls `load(keys, values)` once, with block i in global memory."""
 
+Query = Callable[[Any], jax.Array]
+"""Loads the tile's queries [TILE_ROWS, head_dim] in the layout that it is given."""
+
 _SWIZZLED = (plgpu.TilingTransform((ROW_ALIGNMENT, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
@@ -32,8 +35,8 @@ class Core(abc.ABC):
         """The constructor's arguments."""
 
     @abc.abstractmethod
-    def begin(self, query: Ref, fetch: Fetch, num_blocks: jax.Array) -> None:
-        """Takes the tile's queries [TILE_ROWS, head_dim], and where its blocks come from."""
+    def begin(self, query: Query, fetch: Fetch, num_blocks: jax.Array) -> None:
+        """Takes the tile's queries, and where its blocks come from."""
 
     @abc.abstractmethod
     def scores(self, block: jax.Array) -> jax.Array:
@@ -73,12 +76,12 @@ class Hopper(Core):
         query = plgpu.SMEM((TILE_ROWS, head_dim), dtype, transforms=_SWIZZLED)
         return [query, shared, plgpu.Barrier(num_arrivals=2, num_barriers=Hopper._STAGES)]
 
-    def begin(self, query: Ref, fetch: Fetch, num_blocks: jax.Array) -> None:
+    def begin(self, query: Query, fetch: Fetch, num_blocks: jax.Array) -> None:
         self._fetch, self._num_blocks = fetch, num_blocks
         pl.loop(0, jnp.minimum(num_blocks, self._STAGES))(self._start_loading)
         # A tile starts at any row, which rules out a swizzled copy. The queries cannot stay in registers either:
         # ptxas 13.0 overwrites a `wgmma` operand that is meant to live through a loop.
-        self._query[...] = plgpu.load(query, layout=plgpu.Layout.WGMMA, optimized=False)
+        self._query[...] = query(plgpu.Layout.WGMMA)
         plgpu.commit_smem()
 
     def scores(self, block: jax.Array) -> jax.Array:
@@ -132,9 +135,9 @@ class Portable(Core):
         block = plgpu.SMEM((PAGE_ROWS, head_dim), dtype, transforms=_SWIZZLED)
         return [block, block, plgpu.SMEM((TILE_ROWS, head_dim), dtype)]
 
-    def begin(self, query: Ref, fetch: Fetch, num_blocks: jax.Array) -> None:
+    def begin(self, query: Query, fetch: Fetch, num_blocks: jax.Array) -> None:
         self._fetch = fetch
-        self._query = plgpu.load(query, layout=plgpu.Layout.MMA_LHS(query.dtype), optimized=False)
+        self._query = query(plgpu.Layout.MMA_LHS(self._keys.dtype))
 
     def scores(self, block: jax.Array) -> jax.Array:
         layout = plgpu.Layout.SMEM_GMEM_COPY(self._keys.shape, self._keys.dtype, 128)

@@ -57,7 +57,7 @@ def draw_kernel(
             return jnp.where(before, scores, -jnp.inf), winner, jnp.where(before, mass, 0.0).sum()
 
         scores = jnp.where(rank <= last_rank, gumbel * jnp.where(temperature > 0, 1.0, 0.0) - gap, -jnp.inf)
-        first = (scores, jnp.float32(0), jnp.float32(jnp.inf))
+        first: tuple[jax.Array, ...] = (scores, jnp.float32(0), jnp.float32(jnp.inf))
         _, winner, _ = lax.while_loop(lambda state: state[2] > allowed_mass, race, first)
         out[stream] = jnp.clip(winner.astype(jnp.int32), 0, size - 1)
 

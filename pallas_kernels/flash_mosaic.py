@@ -1,7 +1,8 @@
 """The attention loop that the ring and paged kernels share: one warpgroup, one tile, one head. Sums are float32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,18 +26,33 @@ def read_tile(tile_table: Ref) -> Tiles:
 
 
 def attend_tile(
-    core: Core, queries: Ref, tile: Tiles, num_blocks: jax.Array, fetch: Fetch, visible: Visible
+    core: Core,
+    queries: Ref,
+    tile: Tiles,
+    num_blocks: jax.Array,
+    fetch: Fetch,
+    visible: Visible,
+    angles: Sequence[Ref] = (),
 ) -> jax.Array:
     """Leaves the attention of the tile's rows of queries [rows, head_dim] in `core.result`, and says from which row.
 
-    With no blocks the result is zeros.
+    The queries are rotated first if `angles` has their cosines and sines. With no blocks the result is zeros.
     """
     head_dim, dtype = queries.shape[1], queries.dtype
     scale = math.log2(math.e) / math.sqrt(head_dim)
     layout, per_row = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
     # A whole tile is always read, so one near the end starts early.
     shift = jnp.maximum(tile.first + TILE_ROWS - queries.shape[0], 0)
-    core.begin(queries.at[pl.ds(tile.first - shift, TILE_ROWS)], fetch, num_blocks)
+    rows, half = pl.ds(tile.first - shift, TILE_ROWS), head_dim // 2
+
+    def load_queries(layout: Any) -> jax.Array:
+        if not angles:
+            return plgpu.load(queries.at[rows], layout=layout, optimized=False)
+        parts = queries.at[rows, :half], queries.at[rows, half:], *(table.at[rows] for table in angles)
+        low, high, cos, sin = (plgpu.load(x, layout=layout, optimized=False).astype(jnp.float32) for x in parts)
+        return jnp.concatenate([low * cos - high * sin, low * sin + high * cos], axis=1).astype(dtype)
+
+    core.begin(load_queries, fetch, num_blocks)
 
     def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         def masked(scores: jax.Array) -> jax.Array:

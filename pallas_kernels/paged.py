@@ -71,7 +71,7 @@ def _paged_attention(
     if norms:
         query, key = (normalise(x, gain, None, eps=norms.eps) for x, gain in ((query, norms.query), (key, norms.key)))
     page = jnp.where(rows.valid, page_table[rows.segment, rows.position // PAGE_ROWS], cache.shape[1])
-    query, key = jnp.split(tiled.rotated_pair(query, key, angles, cache.dtype), [query.shape[1]], axis=1)
+    query, key = (tiled.rotated(x, angles, cache.dtype) for x in (query, key))
     fresh = tiled.join_keys_values(key, value)
     cache = cache.at[layer, page, rows.position % PAGE_ROWS].set(fresh, mode="drop")
     if implementation != "reference":

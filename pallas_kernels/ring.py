@@ -53,16 +53,16 @@ def _ring_attention(
     window: int,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
-    # Where the three are slices of one product, XLA undoes the joining here and below, and copies nothing.
-    query_key = tiled.rotated_pair(query, key, angles, cache.dtype)
-    fresh = tiled.join_keys_values(query_key[:, query.shape[1] :], value)
+    keys = tiled.rotated(key, angles, cache.dtype)
+    fresh = tiled.join_keys_values(keys, value)
     if implementation != "reference":
         from omnijax.pallas_kernels.ring_mosaic import ring_kernel
 
+        # Where the three are slices of one product, XLA undoes the joining and copies nothing.
         qkv = jnp.concatenate([query, key, value], axis=1).astype(cache.dtype)
-        result = ring_kernel(query_key, qkv, cache, layer, packing.tile_table, window, implementation)
+        result = ring_kernel(qkv, keys, angles, cache, layer, packing.tile_table, window, implementation)
     else:
-        result = _reference(query_key[:, : query.shape[1]], fresh, cache, layer, packing, window)
+        result = _reference(tiled.rotated(query, angles, cache.dtype), fresh, cache, layer, packing, window)
 
     # Without the barrier XLA may schedule the write first, and copy the whole cache to keep the old one.
     result, cache = jax.lax.optimization_barrier((result, cache))
@@ -70,7 +70,7 @@ def _ring_attention(
     if implementation != "reference" and cache.shape[3] % 256 == 0 and len(query) % ROW_ALIGNMENT == 0:
         from omnijax.pallas_kernels.ring_write_mosaic import ring_write_kernel
 
-        return result, ring_write_kernel(query_key, qkv, cache, layer, rows, implementation)
+        return result, ring_write_kernel(qkv, keys, cache, layer, rows, implementation)
     slot = jnp.where(rows.valid & (rows.remaining < ring_rows), rows.slot, slots)
     return result, cache.at[layer, slot, rows.position % ring_rows].set(fresh, mode="drop")
 

@@ -9,11 +9,13 @@ from omnijax.pallas_kernels import flash_mosaic as flash
 from omnijax.pallas_kernels.common_mosaic import Ref, kernel
 from omnijax.pallas_kernels.cores_mosaic import CORES, Load
 from omnijax.pallas_kernels.packing import PAGE_ROWS, ROW_ALIGNMENT, pad_for_kernels
+from omnijax.pallas_kernels.rope import Angles
 
 
 def ring_kernel(
-    query_key: jax.Array,
     qkv: jax.Array,
+    keys: jax.Array,
+    angles: Angles | None,
     cache: jax.Array,
     layer: jax.Array,
     tile_table: jax.Array,
@@ -22,15 +24,16 @@ def ring_kernel(
 ) -> jax.Array:
     """Attention over the rings, then over the call's own rows. Returns [rows, heads, head_dim].
 
-    query_key is [rows, 2 * heads, head_dim], rotated. Of qkv [rows, 3 * heads, head_dim] only the values are read:
-    taking it whole saves copying them out.
+    Queries and values are read where they lie in qkv [rows, 3 * heads, head_dim], and the queries are rotated on the
+    way. Several tiles read each key, so keys [rows, heads, head_dim] come rotated.
     """
     heads, head_dim = qkv.shape[1] // 3, qkv.shape[2]
     width, ring_pages, core_type = heads * head_dim, cache.shape[2] // PAGE_ROWS, CORES[implementation]
-    operands = [pad_for_kernels(x.reshape(len(x), -1)) for x in (query_key, qkv)]
+    operands = [pad_for_kernels(x.reshape(len(x), -1)) for x in (qkv, keys, *(angles or ()))]
     num_rows = len(operands[0])
 
-    def body(query_key: Ref, qkv: Ref, cache: Ref, layer: Ref, table: Ref, out: Ref, *memory: Ref) -> None:
+    def body(operands: list[Ref], cache: Ref, layer: Ref, table: Ref, out: Ref, *memory: Ref) -> None:
+        qkv, keys, *angles = operands
         core, tile, layer_index, head = core_type(*memory), flash.read_tile(table), layer[0], lax.axis_index("head")
         first, second, third = (pl.ds(part * width + head * head_dim, head_dim) for part in range(3))
 
@@ -54,7 +57,7 @@ def ring_kernel(
 
             def from_this_call() -> None:
                 rows = pl.ds(fresh_rows(block)[1], PAGE_ROWS)
-                load(query_key.at[rows, second], qkv.at[rows, third])
+                load(keys.at[rows, first], qkv.at[rows, third])
 
             lax.cond(block < old_blocks, from_ring, from_this_call)
 
@@ -70,7 +73,7 @@ def ring_kernel(
         @pl.when(tile.num_rows > 0)
         def _attend() -> None:
             num_blocks = jnp.where(tile.slot < 0, 0, old_blocks + fresh_blocks)
-            shift = flash.attend_tile(core, query_key.at[:, first], tile, num_blocks, fetch, visible)
+            shift = flash.attend_tile(core, qkv.at[:, first], tile, num_blocks, fetch, visible, angles)
 
             def copy(done: jax.Array | int, size: int) -> None:
                 core.copy_out(core.result.at[pl.ds(shift + done, size)], out.at[pl.ds(tile.first + done, size), first])
@@ -89,5 +92,5 @@ def ring_kernel(
         scratch_types=core_type.scratch_types(head_dim, qkv.dtype),
         grid=(len(tile_table), heads),
         grid_names=("tile", "head"),
-    )(*operands, cache, layer[None], tile_table)
+    )(operands, cache, layer[None], tile_table)
     return result[: len(qkv)].reshape(len(qkv), heads, head_dim)

@@ -14,14 +14,14 @@ ROWS_PER_BLOCK = 4
 
 
 def ring_write_kernel(
-    query_key: jax.Array, qkv: jax.Array, cache: jax.Array, layer: jax.Array, rows: Rows, implementation: str
+    qkv: jax.Array, keys: jax.Array, cache: jax.Array, layer: jax.Array, rows: Rows, implementation: str
 ) -> jax.Array:
-    """Takes what `ring_kernel` does, and returns the cache. The width must be a multiple of 128."""
+    """Takes qkv and keys as `ring_kernel` does, and returns the cache. The width must be a multiple of 128."""
     ring_rows, width = cache.shape[2], cache.shape[3] // 2
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=next(n for n in (8, 4, 2, 1) if width % (128 * n) == 0))
     first, second, third = (pl.ds(part * width, width) for part in range(3))
 
-    def body(query_key: Ref, qkv: Ref, layer: Ref, where: list[Ref], cache: Ref) -> None:
+    def body(keys: Ref, qkv: Ref, layer: Ref, where: list[Ref], cache: Ref) -> None:
         def write(key: jax.Array, value: jax.Array, slot: jax.Array, position: jax.Array) -> None:
             place = cache.at[layer_index, slot, lax.rem(position, ring_rows)]
             store(place.at[first], key)
@@ -31,7 +31,7 @@ def ring_write_kernel(
         layer_index, loaded = layer[0], []
         for within in range(ROWS_PER_BLOCK):
             row = lax.axis_index("rows") * ROWS_PER_BLOCK + within
-            sources = query_key.at[row, second], qkv.at[row, third]
+            sources = keys.at[row], qkv.at[row, third]
             loaded.append([plgpu.load(source, layout=layout) for source in sources] + [ref[row] for ref in where])
         for *arguments, remaining in loaded:
             pl.when((remaining >= 0) & (remaining < ring_rows))(functools.partial(write, *arguments))
@@ -45,7 +45,7 @@ def ring_write_kernel(
         grid=(len(qkv) // ROWS_PER_BLOCK,),
         grid_names=("rows",),
     )(
-        query_key.reshape(len(qkv), -1),
+        keys.reshape(len(qkv), -1),
         qkv.reshape(len(qkv), -1),
         layer[None],
         [rows.slot, rows.position, rows.remaining],

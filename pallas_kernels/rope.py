@@ -27,4 +27,4 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     # With no split and no concatenation this is one elementwise pass, which XLA vectorises and fuses.
     halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
     cos, sin = cos[..., None, None, :], sin[..., None, None, :]
-    return (halves * cos + jnp.flip(halves, -2) * sin * np.float32([[-1], [1]])).reshape(x.shape)
+    return (halves * cos + jnp.flip(halves, -2) * sin * np.array([[-1], [1]], np.float32)).reshape(x.shape)

@@ -42,7 +42,9 @@ def _run(implementation: Implementation) -> dict[str, np.ndarray]:
         ring = functools.partial(ring_attention, window=100, implementation=implementation)
         angles = rope_angles(grouped.rows.position, 128, 1e4)
         paged = functools.partial(paged_attention, angles=angles, implementation=implementation)
-        attended, rings = ring(narrow, x[:, :2, 64:], narrow, rings, layer, packed)
+        attended, rings = ring(
+            narrow, x[:, :2, 64:], narrow, rings, layer, packed, angles=rope_angles(packed.rows.position, 64, 1e4)
+        )
         gain = jnp.ones(128)
         return {
             "ring attention": attended,

@@ -66,10 +66,9 @@ def scatter_results(state: Softmax, tiles: Tiles, query: jax.Array) -> jax.Array
     return jnp.zeros_like(query).at[row].set(result.reshape(*row.shape, *query.shape[1:]), mode="drop")
 
 
-def rotated_pair(query: jax.Array, key: jax.Array, angles: Angles | None, dtype: jnp.dtype) -> jax.Array:
-    """The heads of both side by side, so that one pass rotates them."""
-    pair = jnp.concatenate([query, key], axis=1)
-    return (rotate(pair, *angles) if angles else pair).astype(dtype)
+def rotated(x: jax.Array, angles: Angles | None, dtype: jnp.dtype) -> jax.Array:
+    """x as `dtype`, rotated if there are angles."""
+    return (rotate(x, *angles) if angles else x).astype(dtype)
 
 
 def join_keys_values(key: jax.Array, value: jax.Array) -> jax.Array:

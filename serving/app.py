@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import anyio
 import fastapi
 import pydantic_core
 from fastapi.responses import JSONResponse
@@ -12,12 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnijax.api import TextToSpeech
 from omnijax.audio.writing import Layout
+from omnijax.engine.plan import CONCURRENT_ENCODES
 from omnijax.references import WrappedClip
 from omnijax.serving.errors import UnknownModelError, add_error_handlers
 from omnijax.serving.schema import OPENAI_MODELS, SpeechRequest
 from omnijax.serving.speech import SpeechResponse
 
 MAX_BODY_BYTES = 64 << 20
+_QUICK_TEXT_CHARS, _QUICK_REFERENCE_CHARS = 2000, 2 << 20  # each about a millisecond of work
 
 
 def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.FastAPI:
@@ -27,6 +30,7 @@ def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.
     app.add_middleware(_LimitBody)
     app.router.route_class = _QuickJsonRoute
     add_error_handlers(app)
+    encoding, preparing = anyio.CapacityLimiter(2 * CONCURRENT_ENCODES), anyio.CapacityLimiter(2)
     started = int(time.time())
 
     @app.get("/health")
@@ -42,15 +46,24 @@ def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.
         model = {"id": tts.name, "object": "model", "created": started, "owned_by": "omnijax"}
         return {"object": "list", "data": [model]}
 
-    # Not async: tokenising and encoding a reference belong in a worker thread.
     @app.post("/v1/audio/speech")
-    def speech(body: SpeechRequest) -> fastapi.Response:
+    async def speech(body: SpeechRequest) -> fastapi.Response:
         """Speaks `input`."""
         if body.model and body.model not in (tts.name, *other_names, *OPENAI_MODELS):
             raise UnknownModelError(f"there is no model {body.model!r:.100} here; use {tts.name!r}", "model")
         reference = WrappedClip(body.ref_audio, body.reference) if body.ref_audio else None
-        request = tts.prepare(body.input, reference, body.voice_name(), **body.options())
-        return SpeechResponse(tts.engine, request, body, Layout(tts.sample_rate, tts.channels))
+
+        def respond() -> fastapi.Response:
+            request = tts.prepare(body.input, reference, body.voice_name(), **body.options())
+            return SpeechResponse(tts.engine, request, body, Layout(tts.sample_rate, tts.channels))
+
+        # Every busy thread takes turns at the GIL with the engine, so quick work is done here, in order of arrival.
+        if reference and (len(reference.text) > _QUICK_REFERENCE_CHARS or not tts.references.knows(reference)):
+            return await anyio.to_thread.run_sync(respond, limiter=encoding)
+        texts = (body.input, body.ref_text, body.instructions)
+        if sum(len(text or "") for text in texts) > _QUICK_TEXT_CHARS or body.file_format == "mp3":
+            return await anyio.to_thread.run_sync(respond, limiter=preparing)
+        return respond()
 
     return app
 

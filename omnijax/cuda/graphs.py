@@ -79,12 +79,12 @@ class Graphs:
             state, result = jax.block_until_ready(compiled(weights, state, on_device))
         if found.error or not found.graph:
             raise CaptureError(f"the capture failed: {found.error}")
-        scratch = _take_over(found.scratch_address, compiled.memory_analysis().temp_size_in_bytes)
+        memory: Any = compiled.memory_analysis()
+        held = compiled, on_device, _take_over(found.scratch_address, memory.temp_size_in_bytes)
         if _addresses(state) != addresses:
             raise CaptureError("the state is not updated in place")
-        self._graphs[key] = _Graph(
-            found.graph, *_addresses((on_device, result)), result, (compiled, on_device, scratch)
-        )
+        words_address, result_address = _addresses((on_device, result))
+        self._graphs[key] = _Graph(found.graph, words_address, result_address, result, held)
         self._make_room(found.stream, words.nbytes, result.nbytes)
         if np.asarray(self.launch(key, words)).tobytes() != np.asarray(expected).tobytes():
             raise CaptureError("a replay differs from a plain run")

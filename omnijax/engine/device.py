@@ -9,7 +9,7 @@ import jax
 
 from omnijax import runtime
 from omnijax.cuda.driver import DriverError
-from omnijax.cuda.graphs import CaptureError, Graphs, Pending
+from omnijax.cuda.graphs import CaptureError, Graphs
 from omnijax.engine.batches import codec_inputs, talker_inputs
 from omnijax.engine.plan import Plan
 from omnijax.engine.program import Program, compile_all
@@ -19,7 +19,8 @@ from omnijax.models.interfaces import CodecModel, TalkerModel
 
 logger = logging.getLogger(__name__)
 
-Result = jax.Array | Pending
+Result = Any
+"""A step's output, which may not be there yet: a JAX array, or a `Pending` that acts like one."""
 
 
 class Device:
@@ -36,7 +37,7 @@ class Device:
         program = functools.partial(Program, keep=runtime.on_gpu(), graphs=graphs)
         self.talker_program = program("talker_step", talker_step, talker)
         name, step = "codec_step_pcm16" if pcm16 else "codec_step", functools.partial(codec_step, pcm16=pcm16)
-        self.codec_program = codec and program(name, step, codec)
+        self.codec_program = program(name, step, codec) if codec else None
         self._wants_graphs = graphs
         self._graphs: tuple[Graphs, Graphs] | None = None
         self.reset()

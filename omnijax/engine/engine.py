@@ -16,7 +16,7 @@ from omnijax.errors import EngineError, OverloadedError
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 0.0002
+_POLL_S = 0.0004
 
 
 class _Queued(NamedTuple):

@@ -20,7 +20,14 @@ from omnijax.pallas_kernels.dispatch import current_implementation
 
 logger = logging.getLogger(__name__)
 
-_TRACED_PACKAGES = ("cuda", "engine", "models", "pallas_kernels")
+_TRACED_FILES = (
+    "cuda/marks.py",
+    "engine/codec.py",
+    "engine/program.py",
+    "engine/steps.py",
+    "models/*.py",
+    "pallas_kernels/*.py",
+)
 _TRACING_OPTIONS = ("jax_default_matmul_precision", "jax_enable_x64", "jax_threefry_partitionable")
 
 
@@ -73,8 +80,8 @@ def save(path: Path | None, compiled: jax.stages.Compiled) -> None:
 def _code_digest() -> str:
     """Changes with any edit to the code that is traced, and with the libraries that trace and compile it."""
     root, digest = Path(__file__).absolute().parent.parent, hashlib.sha256()
-    for package in _TRACED_PACKAGES:
-        for source in sorted((root / package).rglob("*.py")):
+    for pattern in _TRACED_FILES:
+        for source in sorted(root.glob(pattern)):
             digest.update(source.read_bytes())
     for distribution in sorted(importlib.metadata.distributions(), key=lambda d: d.name or ""):
         if (distribution.name or "").startswith(("jax", "flax", "nvidia")):

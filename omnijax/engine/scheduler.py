@@ -21,8 +21,8 @@ WAITING_FRAMES = 64
 
 _STEPS_TO_DELIVER = 3  # a chunk that misses this step is queued in the next, and handed out after the one after
 _FIRST_AUDIO_ALLOWANCE_S = 0.1
-_BUSY_STREAMS, _MAX_STEPS_PER_CODEC_CALL, _PROMPT_ROWS_PER_STREAM = 24, 3, 4
-_ROWS_WORTH_A_STEP = 1000  # one stream's wait of a step, in the time that a row takes
+_BUSY_STREAMS, _MAX_STEPS_PER_CODEC_CALL, _PROMPT_ROWS_PER_STREAM = 24, 2, 5
+_ROWS_WORTH_A_STEP = 2000  # one stream's wait of a step, in the time that a row takes
 
 
 class _Need(enum.IntEnum):
@@ -84,7 +84,7 @@ class Scheduler:
         """`frame_s` is a frame's duration, or None if there is no codec."""
         self.plan, self._frame_s = plan, frame_s or 0.0
         self._last_step_at = self._step_s = 0.0
-        self._recent_steps_s: collections.deque[float] = collections.deque(maxlen=_MAX_STEPS_PER_CODEC_CALL)
+        self._recent_steps_s: collections.deque[float] = collections.deque(maxlen=_STEPS_TO_DELIVER)
         self._steps_since_codec, self._talking = 0, False
         self.waiting: collections.deque[Stream] = collections.deque()
         self.running: list[Stream] = []  # oldest first

@@ -102,7 +102,13 @@ class LocalTalker(TalkerModel):
             return (k + 1, x, cache, codes, jnp.where(k == 0, output, first_output)), (logits, output)
 
         cache = self.depth.empty_cache(self.num_codebooks, len(hidden))
-        start = (jnp.int32(0), hidden, cache, jnp.zeros((len(hidden), self.num_codebooks), jnp.int32), hidden)
+        start: tuple[jax.Array, ...] = (
+            jnp.int32(0),
+            hidden,
+            cache,
+            jnp.zeros((len(hidden), self.num_codebooks), jnp.int32),
+            hidden,
+        )
         (*_, codes, first_output), steps = jax.lax.scan(step, start, length=self.num_codebooks)
         logits, outputs = (x.swapaxes(0, 1) for x in steps)
         return DepthPass(codes, logits, outputs, self.stop_head(first_output, jnp.float32))

@@ -103,7 +103,7 @@ class Layer(nnx.Module):
         fast = hidden.dtype == jnp.bfloat16 and current_implementation() != "reference"
         if c.activation == "gelu" and fast and len(hidden) > c.width:
             # cuBLAS applies the tanh form inside the product. It is within 5e-4 of the exact one, less than
-            # bfloat16's own rounding of a result near 1. XLA then copies the weights out first, so few rows gain nothing.
+            # bfloat16's rounding of a result near 1. XLA then copies the weights out first, so few rows gain nothing.
             return jax.nn.gelu(hidden, approximate=True)
         return ACTIVATIONS[c.activation](hidden.astype(jnp.float32))
 
