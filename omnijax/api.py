@@ -115,6 +115,8 @@ class TextToSpeech:
     def warm_up(self) -> None:
         """Compiles every program now, so that no later call does."""
         self.engine.device.warm_up(self.codec.encoder_call())
+        if self.engine.device.overlaps:
+            self.codec.capture_encoder()
         self.codec.encode(np.zeros((self.channels, self.codec.hop), np.float32))
 
     def _prepare_all(self, texts: list[str], ref_audio: RefAudio, voice: str | None, options: Options) -> list[Request]:

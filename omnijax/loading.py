@@ -110,7 +110,7 @@ def _assemble(
         quantize_layers(talker.backbone)
     graphs = for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
     engine = Engine(Device(talker, codec_model, plan, pcm16=for_server, graphs=graphs))
-    return TextToSpeech(name, talker, Codec(codec_model), requests, engine)
+    return TextToSpeech(name, talker, Codec(codec_model, graphs=graphs), requests, engine)
 
 
 def load_talker(

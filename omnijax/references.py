@@ -14,7 +14,6 @@ import numpy as np
 
 from omnijax.audio.reading import decode_clip, prepare_reference, to_float
 from omnijax.engine.codec import Codec
-from omnijax.engine.plan import CONCURRENT_ENCODES
 from omnijax.errors import InputError
 
 
@@ -46,8 +45,8 @@ class References:
         self._cache: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
         self._cached_frames = 0
         self._lock = threading.Lock()
-        # A clip always takes the same lock, so that it is encoded once however many requests bring it together.
-        self._encoding = [threading.Lock() for _ in range(CONCURRENT_ENCODES)]
+        # The memory plan has room for one encoder state.
+        self._encoding = threading.Lock()
 
     def knows(self, clip: WrappedClip) -> bool:
         """Whether `codes` would answer at once."""
@@ -78,7 +77,7 @@ class References:
             raise InputError(
                 f"the reference is shorter than a frame ({frame_ms} ms); 3 to 30 s works best", "ref_audio"
             )
-        with self._encoding[key[-1] % CONCURRENT_ENCODES]:
+        with self._encoding:
             if (codes := self._cached(key)) is None:
                 codes = codec.encode(audio, self._num_codebooks).copy()
                 self._remember(key, codes)

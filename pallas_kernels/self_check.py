@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from omnijax.pallas_kernels.dispatch import Implementation
+from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
 from omnijax.pallas_kernels.norm import HeadNorms, normalise
 from omnijax.pallas_kernels.packing import Segments, pack
 from omnijax.pallas_kernels.paged import paged_attention
@@ -55,5 +55,7 @@ def _run(implementation: Implementation) -> dict[str, np.ndarray]:
 
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(s).astype(jnp.bfloat16) for s in ((96, 8, 128), (1, 3, 128, 256), (1, 9, 64, 1024))]
-    results = run(*arrays, Segments(*np.array([[2, 0, 1], [0, 150, 70], [75, 9, 1]], np.int32)))
+    # Any operation left to choose for itself would ask for this very check.
+    with use_implementation(implementation):
+        results = run(*arrays, Segments(*np.array([[2, 0, 1], [0, 150, 70], [75, 9, 1]], np.int32)))
     return {name: np.asarray(result, np.float32) for name, result in results.items()}

@@ -13,7 +13,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnijax.api import TextToSpeech
 from omnijax.audio.writing import Layout
-from omnijax.engine.plan import CONCURRENT_ENCODES
 from omnijax.references import WrappedClip
 from omnijax.serving.errors import UnknownModelError, add_error_handlers
 from omnijax.serving.schema import OPENAI_MODELS, SpeechRequest
@@ -30,7 +29,7 @@ def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.
     app.add_middleware(_LimitBody)
     app.router.route_class = _QuickJsonRoute
     add_error_handlers(app)
-    encoding, preparing = anyio.CapacityLimiter(2 * CONCURRENT_ENCODES), anyio.CapacityLimiter(2)
+    encoding, preparing = anyio.CapacityLimiter(4), anyio.CapacityLimiter(2)
     started = int(time.time())
 
     @app.get("/health")

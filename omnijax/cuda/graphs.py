@@ -22,6 +22,9 @@ class CaptureError(RuntimeError):
     """A program cannot be replayed. It can still be run, on a state made anew."""
 
 
+CAPTURE_ERRORS = (CaptureError, driver.DriverError, jax.errors.JaxRuntimeError)
+
+
 @dataclasses.dataclass(frozen=True)
 class Pending:
     """A result on its way to the host. Its memory is used again three launches later."""

@@ -1,5 +1,7 @@
 """A codec on its own, one clip at a time: `omnijax.load_codec` returns this, and references are encoded by it."""
 
+import logging
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from omnijax import runtime
+from omnijax.cuda.graphs import CAPTURE_ERRORS, Graphs
 from omnijax.engine.plan import bucket_for
 from omnijax.engine.program import Program
 from omnijax.errors import InputError
 from omnijax.models.interfaces import CodecModel, State
 from omnijax.pallas_kernels import Segments
+
+logger = logging.getLogger(__name__)
 
 _DECODE_BUCKETS = (1, 4, 16)
 
@@ -20,12 +25,18 @@ _DECODE_BUCKETS = (1, 4, 16)
 class Codec:
     """Clips of any length run in pieces, with flat memory. Safe to use from several threads."""
 
-    def __init__(self, model: CodecModel) -> None:
+    def __init__(self, model: CodecModel, *, graphs: bool = False) -> None:
         self.model = model
+        self._graphs: Graphs | None = None
+        self._replaying = threading.Lock()
         self.sample_rate, self.channels, self.hop = model.format.sample_rate, model.format.channels, model.format.hop
         self.num_codebooks, self.codebook_size = model.format.num_codebooks, model.format.codebook_size
         self.encoder = Program(
-            "encode", lambda model, state, x: model.encode(x[0], state, x[1])[::-1], model, keep=runtime.on_gpu()
+            "encode",
+            lambda model, state, x: model.encode(x[0], state, x[1])[::-1],
+            model,
+            keep=runtime.on_gpu(),
+            graphs=graphs,
         )
         self.decoder = Program("decode", lambda model, state, x: model.decode(x[0], state, x[1])[::-1], model)
         self._empty_encoder_state = jax.jit(lambda: model.empty_encoder_state(1))
@@ -43,16 +54,32 @@ class Codec:
         if num_codebooks is not None and num_codebooks not in range(1, self.num_codebooks + 1):
             raise InputError(f"num_codebooks must be from 1 to {self.num_codebooks}, not {num_codebooks}")
         frames = audio.T[: audio.shape[1] // self.hop * self.hop].reshape(-1, self.hop, self.channels)
-        state, codes = self._empty_encoder_state(), [np.zeros((0, self.num_codebooks), np.int32)]
-        for length, inputs in _pieces(frames.astype(np.float32), 0, self._encode_buckets):
-            state, piece = self.encoder(state, inputs)
-            codes.append(np.asarray(piece)[:length])
+        pieces = _pieces(frames.astype(np.float32), 0, self._encode_buckets)
+        codes = [np.zeros((0, self.num_codebooks), np.int32)]
+        if self._graphs:
+            with self._replaying:
+                codes += [np.array(self.encoder.replay(self._graphs, inputs))[:length] for length, inputs in pieces]
+        else:
+            state = self._empty_encoder_state()
+            for length, inputs in pieces:
+                state, piece = self.encoder(state, inputs)
+                codes.append(np.asarray(piece)[:length])
         return np.concatenate(codes)[:, :num_codebooks]
 
     def encoder_call(self) -> tuple[Program, State, Any]:
-        """What `compile_all` takes to compile the encoder."""
-        _, inputs = next(_pieces(np.zeros((1, self.hop, self.channels), np.float32), 0, self._encode_buckets))
-        return self.encoder, self._empty_encoder_state(), inputs
+        """What `compile_all` takes to compile the encoder: a call with no frames."""
+        silence = np.zeros((self._encode_buckets[0], self.hop, self.channels), np.float32)
+        return self.encoder, self._empty_encoder_state(), (silence, Segments(*np.zeros((3, 1), np.int32)))
+
+    def capture_encoder(self) -> None:
+        """Makes a CUDA graph of the compiled encoder, once. It needs `graphs`, and the GPU to itself."""
+        if not self._graphs:
+            graphs, (_, state, inputs) = Graphs(urgent=True), self.encoder_call()
+            try:
+                self._captured_state = self.encoder.capture(graphs, state, inputs)
+                self._graphs = graphs
+            except CAPTURE_ERRORS as error:
+                logger.warning("References are encoded without a CUDA graph: %.300s", error)
 
     def decode(self, codes: ArrayLike) -> np.ndarray:
         """Codes [frames, n] of the first n codebooks to float32 [channels, samples]."""

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from omnijax import runtime
-from omnijax.cuda.driver import DriverError
-from omnijax.cuda.graphs import CaptureError, Graphs
+from omnijax.cuda.graphs import CAPTURE_ERRORS, Graphs
 from omnijax.engine.batches import codec_inputs, talker_inputs
 from omnijax.engine.plan import Plan
 from omnijax.engine.program import Program, compile_all
@@ -76,8 +75,8 @@ class Device:
             try:
                 self._capture(talking, decoding)
                 logger.info("Steps run as CUDA graphs")
-            except (CaptureError, DriverError, jax.errors.JaxRuntimeError) as error:
-                logger.warning("Steps run without CUDA graphs, at about half the speed: %.300s", error)
+            except CAPTURE_ERRORS as error:
+                logger.warning("Steps run without CUDA graphs, much more slowly: %.300s", error)
                 self.reset()
         for shape in plan.talker_shapes:
             self.run_talker([], *shape).block_until_ready()

@@ -13,9 +13,6 @@ from omnijax.pallas_kernels import PAGE_ROWS
 MAX_CONTEXT_ROWS = 8192
 """Prompt and speech together: about ten minutes. It sets the width of the page table that every step is sent."""
 
-CONCURRENT_ENCODES = 4
-"""References that may be in the encoder at once. Each has a state of its own."""
-
 _MIN_CONTEXT_PAGES = 16
 _FEWER_SEGMENTS = 128
 _TYPICAL_PAGES = 6  # a cloned voice and ten seconds of speech, with some to spare
@@ -77,8 +74,7 @@ def make_plan(
     slot = num_bytes(jax.eval_shape(lambda: (talker.empty_history(1), codec and codec.empty_decoder_state(1))))
     weights = num_bytes((talker, codec))
     # A step's temporaries grow with the model and, through the buckets, with the number of slots.
-    encoders = num_bytes(jax.eval_shape(lambda: codec and codec.empty_encoder_state(CONCURRENT_ENCODES)))
-    fixed = weights + weights // 8 + encoders
+    fixed = weights + weights // 8 + num_bytes(jax.eval_shape(lambda: codec and codec.empty_encoder_state(1)))
     slot += slot // 8
     typical_slot = slot + _TYPICAL_PAGES * page
 

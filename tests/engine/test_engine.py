@@ -20,7 +20,9 @@ def tts(tiny):
     return model
 
 
-def test_batched_equals_alone_with_staggered_starts_and_reused_slots(tts):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_batched_equals_alone_with_staggered_starts_and_reused_slots(tts, monkeypatch, overlaps):
+    monkeypatch.setattr(type(tts.engine.device), "overlaps", overlaps)
     extras = [{}, {"ref_audio": REFERENCE}, {"ref_audio": REFERENCE, "ref_text": "Before."}, {"repetition_penalty": 2}]
     calls = [
         {"text": "Some words. " * (1 + 3 * i), "seed": i, "max_frames": 70 - 7 * i, "top_k": 5 * i, **extras[i % 4]}

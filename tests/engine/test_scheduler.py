@@ -26,9 +26,11 @@ class Simulation:
     """Runs a step ahead of its results, as the engine does."""
 
     def __init__(self, slots=4, pages=16, context_pages=4, rows=64, frames=32, step_s=0.001):
-        plan = Plan(slots=slots, pages=pages, context_pages=context_pages, row_buckets=(rows,), frame_buckets=(frames,))
+        rows, frames = (tuple(np.atleast_1d(sizes).tolist()) for sizes in (rows, frames))
+        plan = Plan(slots=slots, pages=pages, context_pages=context_pages, row_buckets=rows, frame_buckets=frames)
         self.scheduler, self.plan, self.step_s = Scheduler(plan, 0.08), plan, step_s
         self.jobs, self.now, self.pending, self.codec_calls = {}, 0.0, ([], []), []
+        self.talker_calls = []
         self.cache, self.rings, self.decoders = {}, {}, {}
 
     def add(self, job):
@@ -43,7 +45,9 @@ class Simulation:
             self._talk(span)
         codec = self.scheduler.plan_codec(self.now)
         assert sum(span.length for span in codec) <= self.plan.frame_buckets[-1]
+        self.plan.codec_shape(sum(span.length for span in codec), len(codec))
         self.codec_calls.append(codec)
+        self.talker_calls.append(talker)
         (spans, decoded), self.pending = self.pending, (talker, [(span, self._decode(span)) for span in codec])
         self.now += self.step_s
         for span in spans:
@@ -172,6 +176,26 @@ def test_a_long_prompt_does_not_hold_up_speech():
     for count in range(2, 10):
         simulation.step()
         assert speaking.stream.frames_queued == count
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([0, 58]))
+@settings(max_examples=4)
+def test_a_busy_engine_fills_its_buckets_and_spaces_its_codec_calls(seed, primer):
+    rng, rows, frames = np.random.default_rng(seed), (16, 64, 128, 256, 512), (2, 16, 64, 128, 256, 512)
+    simulation = Simulation(slots=64, pages=400, rows=rows, frames=frames, step_s=0.01)
+    stops = [None if rng.random() < 0.5 else int(rng.integers(30, 60)) for _ in range(200)]
+    added = [simulation.add(Job(int(rng.integers(60, 120)), 60, stop, primer)) for stop in stops]
+    simulation.run()
+    for job, stop in zip(added, stops, strict=True):
+        assert [frame for chunk in job.chunks for frame in chunk] == list(range(stop or 60))
+    busy = slice(20, 120)
+    for calls, shape in (
+        (simulation.talker_calls, simulation.plan.talker_shape),
+        (simulation.codec_calls, simulation.plan.codec_shape),
+    ):
+        sizes = [(sum(span.length for span in call), len(call)) for call in calls[busy] if call]
+        assert sum(size for size, _ in sizes) > 0.9 * sum(shape(*size)[0] for size in sizes)
+    assert sum(map(bool, simulation.codec_calls[busy])) < 60
 
 
 def test_a_model_that_stops_at_once():

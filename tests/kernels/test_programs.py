@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import omnijax
-from benchmarks import full_size
+from benchmarks import full_size, parts
 from benchmarks.harness import kernels_in
 from omnijax.convert.local import local_table
 from omnijax.convert.moss_codec import moss_codec_table
+from omnijax.convert.random_models import random_tables
 from omnijax.convert.settings import Settings
 from omnijax.engine.batches import codec_inputs, talker_inputs
 from omnijax.engine.plan import make_plan
@@ -19,7 +20,7 @@ from omnijax.engine.program import Program
 from omnijax.engine.steps import codec_step, empty_talker_state, talker_step
 from omnijax.pallas_kernels import frame_attention, frame_cache, pack, ring_attention, ring_cache, use_implementation
 from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS
-from omnijax.pallas_kernels.self_check import portable_fault
+from tests.helpers import noise
 from tests.kernels.oracle import segments_of
 
 needs_kernels = pytest.mark.skipif(not JAX_HAS_KERNELS, reason="this jax is too old for the kernels")
@@ -80,18 +81,33 @@ def test_the_frame_kernel_lowers_for_other_head_sizes(head_dim, dtype):
 
 
 @pytest.mark.gpu
-def test_the_start_up_check_passes():
-    assert portable_fault() is None
-
-
-@pytest.mark.gpu
 def test_graphs_give_what_plain_launches_do(tiny):
     tts = omnijax.load(tiny, dtype="bfloat16", max_streams=2, for_server=True)
     want = list(tts.stream("Hello.", seed=0, max_frames=40))
+    clip = noise(0, 2, 70 * tts.codec.hop)
+    codes = tts.codec.encode(clip)
     tts.warm_up()
+    assert all(np.array_equal(tts.codec.encode(clip), codes) for _ in range(2))
     assert tts.engine.device.overlaps
     jax.block_until_ready([jnp.full(1 << size, jnp.nan) for size in range(8, 26)])
     assert np.array_equal(np.hstack(list(tts.stream("Hello.", seed=0, max_frames=40))), np.hstack(want))
     for speech in tts.speak_many([f"Sentence {'number ' * n}." for n in range(5)], seed=0, max_frames=90):
         decoded = tts.codec.decode(speech.frames).clip(-1, 1)
         assert np.linalg.norm(speech.audio - decoded) < 0.02 * np.linalg.norm(decoded)
+
+
+@needs_kernels
+@pytest.mark.parametrize("arch", [(8, 0), (8, 9), (12, 0)])
+def test_the_portable_steps_lower_for_other_cards(arch, monkeypatch):
+    monkeypatch.setattr("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: arch)
+    talker, codec = (table.abstract("bfloat16") for table in random_tables("local"))
+    jax.clear_caches()
+    stage = codec.decoder.stages["10"].transformer
+    with use_implementation("portable"):
+        case = parts.step(talker, "3+1")
+        lowered = Program("talker", case.step, talker).lower(jax.eval_shape(case.make_state), case.inputs, "cuda")
+        assert kernels_of(lowered) == {"normalise", "paged_write", "paged_attention", "draw_token"}
+        x, rings = jnp.zeros((64, stage.config.width)), jax.eval_shape(lambda: stage.empty_cache(1))
+        traced = jax.jit(lambda stage, *rest: stage(*rest)).trace(stage, x, rings, segments_of([(0, 0, 9)]))
+        assert kernels_of(traced.lower(lowering_platforms=("cuda",))) == {"normalise", "ring_attention", "ring_write"}
+    jax.clear_caches()
