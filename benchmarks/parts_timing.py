@@ -7,7 +7,7 @@ creates FILE.ready, and times nothing until the --wait-for path exists.
 
 import argparse
 import collections
-import concurrent.futures
+import functools
 import statistics
 import tempfile
 import time
@@ -106,14 +106,10 @@ def main() -> None:
     parser.add_argument("--wait-for", type=Path, metavar="PATH")
     args = parser.parse_args()
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        talker, codec = pool.map(lambda table: table.load(None, "bfloat16"), random_tables("local"))
-    if args.form == "fp8":
-        quantize_layers(talker.backbone)
     chosen = {}
     for case in args.cases:
         name, size = case.split(":")
-        chosen[case] = parts.PARTS[name](codec if name == "codec" else talker, size)
+        chosen[case] = parts.PARTS[name](_model(args.form, codec=name == "codec"), size)
     calls = {case: prepare(args.form, part) for case, part in chosen.items()}
     compile_all(calls.values())
     Path(f"{args.json}.ready").touch()
@@ -133,6 +129,16 @@ def main() -> None:
         for case, part in chosen.items():
             results[case]["profile_ms"] = profile(launcher(args.form, calls[case][0], part))
         report({"form": args.form, "cases": results}, args.json)
+
+
+@functools.cache
+def _model(form: str, *, codec: bool) -> Any:
+    model = random_tables("local")[codec].load(None, "bfloat16")
+    if codec and form != "plain":
+        model.prepare_for_graphs()
+    if not codec and form == "fp8":
+        quantize_layers(model.backbone)
+    return model
 
 
 def _noise(like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -5,21 +5,20 @@ the codec in growing chunks. Exits with an error if our bfloat16 error is more t
 """
 
 import argparse
+import multiprocessing
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import torch
 
 import omnijax
-from benchmarks import peers
 from benchmarks.harness import kernels_in, report
 from omnijax import runtime
+from omnijax.convert.families import checked_table
+from omnijax.convert.sources import open_source
 from omnijax.engine.program import Program
-from omnijax.models.fp8 import quantize_layers
 from omnijax.pallas_kernels import PAGE_ROWS, Segments
 
 _PROMPT_ROWS, _FRAMES = (131, 150, 169, 700), 24
@@ -67,39 +66,68 @@ def run_codec(codec: omnijax.Codec, codes: np.ndarray) -> np.ndarray:
     return np.concatenate([stream.push(chunk) for chunk in np.split(codes, ends[ends < len(codes)])], axis=1)
 
 
+def run_ours(args: argparse.Namespace, part: str, form: str) -> dict[str, Any]:
+    """The outputs of the talker or the codec, and as "kernels" those that made them."""
+    dtype, quantize = ("bfloat16", form) if form == "fp8" else (form, None)
+    streams, codes = _inputs(args)
+    if part == "talker":
+        outputs, texts = run_talker(omnijax.load_talker(args.talker, dtype, quantize=quantize).model, streams)
+        return {**outputs, "kernels": kernels_in(texts)}
+    codec = omnijax.load_codec(args.codec, dtype)
+    if dtype == "bfloat16":
+        codec.model.prepare_for_graphs()
+        codec = omnijax.Codec(codec.model)
+    return {"waveform": run_codec(codec, codes), "kernels": kernels_in(codec.decoder.texts())}
+
+
+def run_pytorch(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """The same outputs, in both precisions."""
+    import torch
+
+    from benchmarks import peers
+
+    torch.backends.cudnn.allow_tf32 = False
+    device, (streams, codes), runs = "cuda" if torch.cuda.is_available() else "cpu", _inputs(args), {}
+    depth_module, codec_module = peers.import_peer(args.peer)
+    for dtype in ("bfloat16", "float32"):
+        outputs = peers.run_talker(depth_module, args.talker, streams, _FRAMES, getattr(torch, dtype), device)
+        torch.cuda.empty_cache()
+        waveform = peers.run_codec(codec_module, args.codec, [codes], getattr(torch, dtype), device)
+        torch.cuda.empty_cache()
+        runs[f"pytorch_{dtype}"] = outputs | {"waveform": waveform}
+    return runs
+
+
+def _inputs(args: argparse.Namespace) -> tuple[list[np.ndarray], np.ndarray]:
+    config = checked_table(open_source(args.talker)["talker"]).abstract("float32").config
+    codes = np.random.default_rng(1).integers(config.codebook_size, size=(_CODEC_FRAMES, config.num_codebooks))
+    return random_streams(config), codes
+
+
 def main() -> None:
     """Errors are ‖x - float32‖ / ‖float32‖."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("talker", type=Path, help="a folder in the published layout")
     parser.add_argument("codec", type=Path)
     parser.add_argument("--peer", type=Path, required=True, help="vllm-omni's wheel")
+    parser.add_argument(
+        "--also", nargs="*", choices=("float32", "fp8"), default=["float32", "fp8"], help="our forms besides bfloat16"
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, each in a process of up to 30 GB")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the card too.
-    torch.backends.cudnn.allow_tf32 = False
-    device = "cuda" if runtime.on_gpu() else "cpu"
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # The runs share the card.
 
-    runs, kernels = {}, []
-    for dtype in ("bfloat16", "float32"):
-        model: Any = omnijax.load_talker(args.talker, dtype).model
-        codec, streams = omnijax.load_codec(args.codec, dtype), random_streams(model.config)
-        codes = np.random.default_rng(1).integers(codec.codebook_size, size=(_CODEC_FRAMES, model.num_codebooks))
-        outputs, texts = run_talker(model, streams)
-        runs[f"ours_{dtype}"] = outputs | {"waveform": run_codec(codec, codes)}
-        if dtype == "bfloat16":
-            kernels = kernels_in(texts + codec.decoder.texts())
-            if device == "cuda" and len(kernels) < 3:
-                sys.exit(f"the programs hold only these kernels: {kernels}")
-            quantize_layers(model.backbone)
-            runs["ours_fp8"] = run_talker(model, streams)[0]
-        del model, codec
-        jax.clear_caches()
-
-    depth_module, codec_module = peers.import_peer(args.peer)
-    for dtype in ("bfloat16", "float32"):
-        outputs = peers.run_talker(depth_module, args.talker, streams, _FRAMES, getattr(torch, dtype), device)
-        waveform = peers.run_codec(codec_module, args.codec, [codes], getattr(torch, dtype), device)
-        runs[f"pytorch_{dtype}"] = outputs | {"waveform": waveform}
+    cases = [(part, form) for form in ("bfloat16", *args.also) for part in ("talker", "codec")]
+    with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=1) as pool:
+        theirs = pool.apply_async(run_pytorch, (args,))
+        ours = {case: pool.apply_async(run_ours, (args, *case)) for case in cases if case != ("codec", "fp8")}
+        runs, kernels = theirs.get(), []
+        for (_, form), pending in ours.items():
+            runs.setdefault(f"ours_{form}", {}).update(outputs := pending.get())
+            kernels += outputs["kernels"] * (form == "bfloat16")
+    if runtime.on_gpu() and len(kernels) < 3:
+        sys.exit(f"the programs hold only these kernels: {kernels}")
 
     errors = {}
     for name, truth in runs.pop("pytorch_float32").items():

@@ -109,6 +109,8 @@ def _assemble(
     if quantize:
         quantize_layers(talker.backbone)
     graphs = for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
+    if graphs:
+        codec_model.prepare_for_graphs()
     engine = Engine(Device(talker, codec_model, plan, pcm16=for_server, graphs=graphs))
     return TextToSpeech(name, talker, Codec(codec_model, graphs=graphs), requests, engine)
 

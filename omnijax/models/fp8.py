@@ -34,17 +34,12 @@ def quantize_layers(transformer: Transformer) -> None:
 
     The layers are no longer stacked afterwards, since XLA would copy each 8-bit matrix out of its stack.
     """
-    assert isinstance(transformer.layers, Layer)
-    layers = [_quantized(transformer.layers, index) for index in range(transformer.config.layers)]
-    transformer.layers = nnx.List(layers)
 
+    def quantize(layer: Layer) -> None:
+        for name in ("qkv", "out", "up", "down"):
+            setattr(layer, name, Fp8Linear(getattr(layer, name)))
 
-@jax.jit
-def _quantized(stacked: Layer, index: int) -> Layer:
-    layer = jax.tree.map(lambda x: x[index], stacked)
-    for name in ("qkv", "out", "up", "down"):
-        setattr(layer, name, Fp8Linear(getattr(layer, name)))
-    return layer
+    transformer.unstack(quantize)
 
 
 def _quantize_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:

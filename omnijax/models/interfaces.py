@@ -64,6 +64,9 @@ class CodecModel(nnx.Module, abc.ABC):
 
     format: CodecFormat
 
+    def prepare_for_graphs(self) -> None:
+        """May rearrange the weights in place, into a form that is slower to compile and quicker to replay."""
+
     @abc.abstractmethod
     def empty_encoder_state(self, slots: int) -> State:
         """The state that `encode` takes."""

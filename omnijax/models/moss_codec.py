@@ -125,6 +125,10 @@ class MossCodec(CodecModel):
         self.quantizer = Quantizer(config, init.in_float32())
         self.decoder = Chain(config.decoder, init, decodes=True)
 
+    def prepare_for_graphs(self) -> None:
+        for stage in self.decoder.stages.values():
+            stage.transformer.unstack()
+
     def empty_encoder_state(self, slots: int) -> dict[str, jax.Array]:
         return self.encoder.empty_state(slots)
 

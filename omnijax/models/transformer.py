@@ -62,7 +62,7 @@ class Layer(nnx.Module):
 
     def __init__(self, config: TransformerConfig, init: Init) -> None:
         self.config = c = config
-        self.dtype = jnp.dtype(init.dtype)
+        self.dtype, self.stacked = jnp.dtype(init.dtype), bool(init.stack)
         self.attention_norm = Norm(c.width, c.norm, c.norm_eps, init)
         self.qkv = Linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_dim, init, bias=c.bias)
         self.query_norm = Norm(c.head_dim, c.norm, c.norm_eps, init) if c.qk_norm else None
@@ -101,9 +101,9 @@ class Layer(nnx.Module):
             gate, linear = jnp.split(hidden.astype(jnp.float32), 2, axis=-1)
             return ACTIVATIONS[c.activation](gate) * linear
         fast = hidden.dtype == jnp.bfloat16 and current_implementation() != "reference"
-        if c.activation == "gelu" and fast and len(hidden) > c.width:
+        if c.activation == "gelu" and fast and (len(hidden) > c.width or not self.stacked):
             # cuBLAS applies the tanh form inside the product. It is within 5e-4 of the exact one, less than
-            # bfloat16's rounding of a result near 1. XLA then copies the weights out first, so few rows gain nothing.
+            # bfloat16's rounding of a result near 1. XLA then copies stacked weights out, which few rows do not repay.
             return jax.nn.gelu(hidden, approximate=True)
         return ACTIVATIONS[c.activation](hidden.astype(jnp.float32))
 
@@ -116,6 +116,22 @@ class Transformer(nnx.Module):
         self.dtype = jnp.dtype(init.dtype)
         self.layers: Layer | nnx.List[Layer] = Layer(config, init.stacked(config.layers))
         self.norm = Norm(config.width, config.norm, config.norm_eps, init) if config.final_norm else None
+
+    def unstack(self, change: Callable[[Layer], None] | None = None) -> None:
+        """Gives each layer arrays of its own, in place, and applies `change` to it.
+
+        Compiling then takes about twice as long. In return XLA never copies a matrix out of its stack.
+        """
+
+        @jax.jit
+        def take(layers: Layer, index: int) -> Layer:
+            layer = jax.tree.map(lambda x: x[index], layers)
+            layer.stacked = False
+            if change:
+                change(layer)
+            return layer
+
+        self.layers = nnx.List([take(self.layers, index) for index in range(self.config.layers)])
 
     def _run(
         self, x: jax.Array, cache: jax.Array, attend: Attend, *, fuse_norms: bool = False
