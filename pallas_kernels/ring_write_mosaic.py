@@ -1,4 +1,4 @@
-"""Writes a call's keys and values to their rings. XLA's scatter takes seven times as long over it."""
+"""Writes a call's keys and values to their rings. XLA's scatter takes several times as long over it."""
 
 import functools
 

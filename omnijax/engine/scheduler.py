@@ -21,7 +21,9 @@ WAITING_FRAMES = 64
 
 _STEPS_TO_DELIVER = 3  # a chunk that misses this step is queued in the next, and handed out after the one after
 _FIRST_AUDIO_ALLOWANCE_S = 0.1
-_BUSY_STREAMS, _MAX_STEPS_PER_CODEC_CALL, _PROMPT_ROWS_PER_STREAM = 24, 2, 5
+_BUSY_STREAMS = 24
+_MAX_STEPS_PER_CODEC_CALL = 2
+_PROMPT_ROWS_PER_STREAM = 5  # in a busy step; a cloned sentence needs about 3
 _ROWS_WORTH_A_STEP = 2000  # one stream's wait of a step, in the time that a row takes
 
 
