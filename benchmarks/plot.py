@@ -29,7 +29,8 @@ def curves(results: dict[str, Any], workloads: list[str], label: str | None) -> 
     found = []
     for workload in workloads:
         runs = [run for run in results["runs"] if run["workload"] == workload and not run["failures"]["count"]]
-        size = "" if all(run["standard_size"] for run in runs) else ", not the standard size"
+        smaller = ", ".join(map(str, sorted(run["streams"] for run in runs if not run["standard_size"])))
+        size = f"; not the standard size at {smaller}" if smaller else ""
         if points := sorted(Point(run["streams"], run["first_audio_ms"]["mean"], run["audio_s_per_s"]) for run in runs):
             found.append((f"{name}, {workload} ({card}, measured{weights}{size})", points))
     return found

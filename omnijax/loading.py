@@ -101,7 +101,7 @@ def _assemble(
         exact=max_streams is not None,
     )
     requests = _request_maker(talker_files, talker_table.abstract(dtype), plan)
-    _announce(dtype)
+    _announce(f"{dtype} with an fp8 backbone" if quantize else dtype)
     runtime.enable_compilation_cache()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         loading_codec = pool.submit(codec_table.load, codec_files, dtype)
@@ -154,9 +154,7 @@ def _check_quantize(quantize: str | None) -> None:
         raise InputError(f"quantize must be fp8, not {quantize!r}", "quantize")
     device = jax.local_devices()[0]
     if quantize and not (runtime.on_gpu() and float(device.compute_capability) >= 8.9):
-        logger.warning(
-            "This %s has no 8-bit matrix unit: fp8 will sound as it would with one, but slowly", device.device_kind
-        )
+        logger.warning("The device (%s) has no 8-bit floats, so fp8 only makes it slower", device.device_kind)
 
 
 def _request_maker(files: Checkpoint, model: TalkerModel, plan: Plan) -> RequestMaker:

@@ -47,6 +47,8 @@ async def _respond(request: fastapi.Request, error: Exception) -> fastapi.Respon
 
 
 def _describe(problem: Mapping[str, Any]) -> tuple[str, str | None]:
+    if problem["type"] == "json_invalid":
+        return f"the body is not valid JSON: {problem['ctx']['error']} (character {problem['loc'][-1]})", None
     field = next((part for part in problem["loc"][1:] if isinstance(part, str)), None)
     if field is None:
         return "the body must be a JSON object, sent with Content-Type: application/json", None

@@ -103,6 +103,8 @@ class SpeechRequest(pydantic.BaseModel):
             payload = urllib.parse.unquote(payload)
         try:
             # Line breaks, the URL-safe alphabet and missing padding are all met in the wild.
-            return base64.b64decode(payload.replace("-", "+").replace("_", "/") + "==")
+            if (data := base64.b64decode(payload.replace("-", "+").replace("_", "/") + "==")) or not payload:
+                return data
         except ValueError:
-            raise InputError("ref_audio is not valid base64", "ref_audio") from None
+            pass
+        raise InputError("ref_audio is not valid base64", "ref_audio")

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("Stopping once the %d open requests have ended; Ctrl-C stops at once", len(self.server_state.tasks))
+        logger.info("Stopping once open requests (%d) have ended; Ctrl-C stops at once", len(self.server_state.tasks))
         if peak := runtime.peak_bytes():
             logger.info("Peak device memory: %.2f GB", peak / 1e9)
         await super().shutdown(sockets)

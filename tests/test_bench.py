@@ -304,7 +304,7 @@ def test_the_card_and_its_memory_are_reported(bench, tmp_path, monkeypatch):
     assert samples[0] == 1.05
     assert Server(0, 0, ["Peak device memory: 12.34 GB\n", "Bye\n"]).peak_memory_gb == 12.34
     ((label, points),) = plot.curves(results, ["standard", "long"], None)
-    assert ("Card, measured, not the standard size" in label, points[0].streams) == (True, 2)
+    assert ("Card, measured; not the standard size at 2" in label, points[0].streams) == (True, 2)
 
 
 def test_failures_end_no_run_but_set_the_exit_status():

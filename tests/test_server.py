@@ -179,6 +179,25 @@ def test_a_bad_field_is_a_400_that_names_it(client, fields, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
+def test_errors_say_what_is_malformed(client):
+    reply = client.post("/v1/audio/speech", content=b'{"input": "Hi.",}', headers={"Content-Type": "application/json"})
+    assert "not valid JSON" in reply.json()["error"]["message"]
+    assert "not valid base64" in speak(client, ref_audio="data:audio/wav;base64,!!!").json()["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_with_a_byte_order_mark(client, encoding):
+    content = json.dumps(body(**NATIVE)).encode(encoding)
+    reply = client.post("/v1/audio/speech", content=content, headers={"Content-Type": "application/json"})
+    assert reply.content == speak(client, **NATIVE).content
+
+
+def test_a_known_data_url_is_not_decoded_again(client, monkeypatch):
+    first = speak(client, ref_audio=CLIP_URL, **NATIVE)
+    monkeypatch.setattr("omnijax.serving.schema.base64", None)
+    assert samples(speak(client, ref_audio=CLIP_URL, **NATIVE)).tolist() == samples(first).tolist()
+
+
 def test_bad_bodies_and_models(client, monkeypatch):
     for content in (b"", b"{", b"[]", b"\xff", b"[" * 100_000):
         reply = client.post("/v1/audio/speech", content=content, headers={"Content-Type": "application/json"})

@@ -56,7 +56,7 @@ def describe(run: dict[str, Any]) -> str:
         lines += [f"  {count} failed{when}: {message}" for message, count in run[key]["messages"].items()]
     if run["ended_early"]:
         lines.append(f"  {run['ended_early']} ended before their last frame")
-    if run["client_cpu_share"] > _BUSY_CLIENT_SHARE:
+    if run["client_cpu_share"] > _BUSY_CLIENT_SHARE and not run["failures"]["count"]:
         lines.append(f"  the client used {cells['client']} of a core, so it may be the limit here")
     return "\n".join(lines)
 

@@ -60,7 +60,7 @@ def _run(default_requests: int | None, name: str, streams: str, requests: str | 
     width = _count(streams, "streams")
     count = (default_requests or standard_requests(width)) if requests is None else _count(requests, "requests")
     if count < width:
-        raise InputError(f"{count} requests cannot keep {width} streams busy; ask for at least {width}")
+        raise InputError(f"a request count of {count} cannot keep {width} streams busy; ask for at least {width}")
     return Run(name.strip(), width, count)
 
 

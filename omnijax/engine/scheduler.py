@@ -115,7 +115,7 @@ class Scheduler:
     def plan_codec(self, now: float) -> list[Span]:
         """The waiting frames of the streams that need a chunk, as far as they fit.
 
-        A call has a fixed cost of about a hundred frames. So a busy engine lets a few steps pass between calls,
+        A call has a fixed cost of about a hundred frames. So a busy engine lets a step pass between calls,
         unless a player would run dry, and fills each call's bucket exactly.
         """
         self._steps_since_codec += 1
