@@ -18,7 +18,7 @@ MIMI: dict[str, Any] = {
     "num_filters": 64, "num_residual_layers": 1, "kernel_size": 7, "last_kernel_size": 3, "residual_kernel_size": 3,
     "dilation_growth_rate": 2, "compress": 2, "hidden_size": 512, "upsample_groups": 512, "num_hidden_layers": 8,
     "num_attention_heads": 8, "intermediate_size": 2048, "norm_eps": 1e-5, "rope_theta": 1e4, "sliding_window": 250,
-    "num_quantizers": 32, "num_semantic_quantizers": 1, "codebook_size": 2048, "codebook_dim": 256,
+    "num_semantic_quantizers": 1, "codebook_size": 2048, "codebook_dim": 256,
 }
 # fmt: on
 

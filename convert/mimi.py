@@ -32,10 +32,9 @@ def mimi_config(settings: Settings) -> MimiConfig:
     sample_rate, channels = settings.integer("sampling_rate"), settings.integer("audio_channels")
     hop = 2 * math.prod(ratios)
     settings.choice("frame_rate", sample_rate / hop)
+    num_codebooks = settings.integer("num_quantizers", default=32, least=2)  # kyutai/mimi leaves it out.
     return MimiConfig(
-        format=CodecFormat(
-            sample_rate, channels, hop, settings.integer("num_quantizers", least=2), settings.integer("codebook_size")
-        ),
+        format=CodecFormat(sample_rate, channels, hop, num_codebooks, settings.integer("codebook_size")),
         transformer=TransformerConfig(
             width=width,
             layers=settings.integer("num_hidden_layers"),
