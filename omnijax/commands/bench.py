@@ -1,0 +1,60 @@
+"""`omnijax bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights
+from omnijax.errors import OmnijaxError
+
+
+def bench(
+    model: Model = None,
+    streams: Annotated[str | None, typer.Option(help="Requests at once, such as 1,64,128. By default 1,64.")] = None,
+    workload: Annotated[
+        str | None, typer.Option(help="One or more of standard (the default), continuation, uncached and long.")
+    ] = None,
+    runs: Annotated[
+        str | None,
+        typer.Option(help="In place of those two: workload, streams and perhaps requests, as in standard:1,long:8:16."),
+    ] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="In each run. By default 8 a stream and at least 1088; 32 for one stream.")
+    ] = None,
+    references: Annotated[int, typer.Option(min=0, help="Different voices to clone; 0 sends none.")] = 666,
+    json_path: Annotated[Path | None, typer.Option("--json", help="A file for the results.")] = None,
+    url: Annotated[str | None, typer.Option(help="A running server. Without it, the benchmark starts one.")] = None,
+    profile: Annotated[
+        str, typer.Option(help="What is at --url: omnijax, vllm-omni, sglang-omni or openai.")
+    ] = "omnijax",
+    api_key: Annotated[str | None, typer.Option(help="Sent to --url as a bearer token.")] = None,
+    sample_rate: Annotated[int | None, typer.Option(min=1, help="Of the PCM, in place of the profile's.")] = None,
+    channels: Annotated[int | None, typer.Option(min=1, help="Of the PCM, in place of the profile's.")] = None,
+    timeout: Annotated[float, typer.Option(help="A request fails when nothing comes for this many seconds.")] = 120,
+    max_streams: Annotated[int | None, typer.Option(min=1, help="As for serve.")] = None,
+    codec: Codec = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    random_weights: RandomWeights = None,
+) -> None:
+    """Measure a server's throughput and latency under load."""
+    from omnijax.bench import command
+    from omnijax.bench.workload import parse_runs
+
+    flags = {"--model": model, "--codec": codec, "--dtype": dtype, "--quantize": quantize}
+    flags |= {"--max-streams": str(max_streams) if max_streams else None, "--random-weights": random_weights}
+    settings = command.Settings(
+        parse_runs(runs, workload, streams, requests),
+        serve={flag: value for flag, value in flags.items() if value is not None},
+        url=url,
+        profile=profile,
+        api_key=api_key,
+        sample_rate=sample_rate,
+        channels=channels,
+        references=references,
+        timeout_s=timeout,
+        json_path=json_path,
+    )
+    if not command.benchmark(settings):
+        raise OmnijaxError("some requests failed")

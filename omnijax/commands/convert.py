@@ -1,0 +1,49 @@
+"""`omnijax convert`."""
+
+import logging
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnijax.commands.flags import Codec
+
+logger = logging.getLogger(__name__)
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="An alias, a hub id, or a folder in the published layout.")],
+    dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    codec: Codec = None,
+) -> None:
+    """Copy a model and its codec into one self-contained Orbax checkpoint."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Nothing is computed, so the GPU is left to others.
+    from rich import console, progress
+
+    from omnijax.convert import conversion
+
+    signals: list[int] = []
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress("Converting", *columns, console=console.Console(stderr=True))
+    task = bar.add_task("")
+
+    def show(done: int, total: int) -> None:
+        # From here on there are files to clean up, which is safe only between shards.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: signals.append(number))
+        if signals:
+            raise typer.Exit(128 + signals[0])
+        if not bar.console.is_terminal and 10 * done // total > 10 * bar.tasks[task].completed // total:
+            logger.info("Converted %d%% of %.1f MB", 100 * done // total, total / 1e6)
+        bar.update(task, completed=done, total=total)
+        if bar.console.is_terminal:
+            bar.start()
+
+    try:
+        conversion.convert(source, dest, codec, show)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    logger.info("Wrote %s", dest)
