@@ -3,30 +3,37 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import queue
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Unpack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from omnijax.audio.reading import to_float
-from omnijax.audio.writing import Layout, Writer, file_format_of, output_layout
+from omnijax.audio.writing import Layout, Writer, writing_file
 from omnijax.engine.codec import Codec, checked_codes
 from omnijax.engine.engine import Engine
-from omnijax.engine.request import Event, FinishReason, Generation, Request
+from omnijax.engine.request import FinishReason, Generation, Request
 from omnijax.errors import InputError
 from omnijax.models.interfaces import TalkerModel
+from omnijax.narration import LOOKAHEAD_S, Event, Narration, Spoken, Tally
+from omnijax.narrator import Narrator
 from omnijax.options import Options, checked_options
 from omnijax.prompting import RequestMaker
 from omnijax.references import Clip, References
+from omnijax.speakers import Speakers
+from omnijax.text.subtitles import Segment, save_subtitles
+from omnijax.voices import VoiceStore
 
 logger = logging.getLogger(__name__)
 
 RefAudio = Clip | list[Clip | None] | None
 """A reference clip, or a list with one entry (or None) for each speaker."""
+
+_AUDITION_FRAMES = 125
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,12 +45,16 @@ class Speech:
     frames: np.ndarray  # int32 [frames, Q]
     finish_reason: FinishReason
     seed: int
+    segments: Sequence[Segment] = ()  # the text and times of each prompt
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes 16-bit .wav or .pcm, or .mp3, as the name asks."""
-        file_format, native = file_format_of(path), Layout(self.sample_rate, len(self.audio))
-        writer = Writer(file_format, native, output_layout(file_format, native, None, None), streamed=False)
-        Path(path).write_bytes(writer.write(self.audio.T, last=True))
+    def save(self, path: str | os.PathLike[str], speed: float | None = None) -> None:
+        """Writes .wav, .mp3, .flac, .opus, .aac or .pcm, as the name asks. `speed` keeps the pitch."""
+        with writing_file(path, Layout(self.sample_rate, len(self.audio)), speed) as writer:
+            writer.write(self.audio.T)
+
+    def save_subtitles(self, path: str | os.PathLike[str], speed: float = 1) -> None:
+        """Writes .srt or .vtt. With `split="sentence"`, each sentence has a cue."""
+        save_subtitles(self.segments, path, speed)
 
 
 class Talker:
@@ -58,8 +69,16 @@ class Talker:
         """One prompt, with the text as given. `ref_codes` is [frames, Q], or a list with one (or None) a speaker."""
         widths = range(self.model.num_codebooks, self.model.num_codebooks + 1)
         references = [checked_codes(c, widths, self.model.codebook_size, "ref_codes") for c in _speakers(ref_codes)]
-        with _running(self.engine, self.requests.make(text, references, options), streamed=False) as events:
-            return next(event for event in events if isinstance(event, Generation))
+        request, inbox = self.requests.make(text, references, options), queue.SimpleQueue[Any]()
+        for notice in request.notices:
+            logger.warning(notice)
+        stream = self.engine.submit(request, inbox.put, streamed=False)
+        try:
+            if isinstance(result := inbox.get(), Exception):
+                raise result
+            return result
+        finally:
+            stream.cancel()
 
 
 class TextToSpeech:
@@ -68,12 +87,14 @@ class TextToSpeech:
     def __init__(self, name: str, model: TalkerModel, codec: Codec, requests: RequestMaker, engine: Engine) -> None:
         self.name, self.model, self.codec, self.requests, self.engine = name, model, codec, requests, engine
         self.sample_rate, self.channels = codec.sample_rate, codec.channels
+        self.layout, self.frame_s = Layout(codec.sample_rate, codec.channels), codec.hop / codec.sample_rate
         self.references = References(codec, model.num_codebooks, level=requests.prompts.levels_references)
+        self.speakers = Speakers(VoiceStore(), self.references, name, self._audition)
 
     def speak(
         self, text: str, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]
     ) -> Speech:
-        """Speaks `text`, in the voice of `ref_audio` if there is one."""
+        """Speaks a text of any length, in the voice of `ref_audio` or else the stored `voice`."""
         return self.speak_many([text], ref_audio, voice, **options)[0]
 
     def speak_many(
@@ -82,10 +103,11 @@ class TextToSpeech:
         """What `speak` gives for each text, in order, made as one batch."""
         if isinstance(texts, str):
             raise InputError("speak_many takes a list of texts; use speak for one", "text")
-        requests = self._prepare_all(list(texts), ref_audio, voice, options)
+        references, options = self._voiced(ref_audio, voice, options)
+        narrators = [(Narrator(self.requests, references, options, self.frame_s), text) for text in texts]
         with contextlib.ExitStack() as stack:
-            running = [stack.enter_context(_running(self.engine, request, streamed=False)) for request in requests]
-            return [self._collect(events, request.seed) for events, request in zip(running, requests, strict=True)]
+            running = [stack.enter_context(self._narrating(*pair, lookahead_s=math.inf)) for pair in narrators]
+            return [self._collect(events, pair[0].seed) for events, pair in zip(running, narrators, strict=True)]
 
     def stream(
         self,
@@ -98,19 +120,49 @@ class TextToSpeech:
 
         Pieces of text are joined first, since the whole text goes into the prompt.
         """
-        request = self.prepare("".join(text) if isinstance(text, Iterable) else text, ref_audio, voice, **options)
+        whole = "".join(text) if isinstance(text, Iterable) else text
+        narrator = self.narrator(ref_audio, voice, **options)
+        narrator.checked_pieces(whole)  # Bad input raises here, and not at the first chunk.
 
         def chunks() -> Iterator[np.ndarray]:
-            with _running(self.engine, request, streamed=True) as events:
+            with self._narrating(narrator, whole, streamed=True) as events:
                 yield from (_planar(event) for event in events if isinstance(event, np.ndarray))
 
         return chunks()
 
+    def speak_to_file(
+        self,
+        text: str,
+        path: str | os.PathLike[str],
+        ref_audio: RefAudio = None,
+        voice: str | None = None,
+        *,
+        speed: float | None = None,
+        progress: Callable[[Spoken], None] | None = None,
+        **options: Unpack[Options],
+    ) -> Tally:
+        """Like `speak` and `save`, without holding the audio in memory. `progress` is told of each piece spoken."""
+        narrator = self.narrator(ref_audio, voice, **options)
+        tally = Tally(self.sample_rate, narrator.seed)
+        with writing_file(path, self.layout, speed) as writer, self._narrating(narrator, text) as events:
+            for event in events:
+                tally.add(event)
+                if isinstance(event, np.ndarray):
+                    writer.write(event)
+                elif progress:
+                    progress(event)
+        return tally
+
+    def narrator(self, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]) -> Narrator:
+        """Checks the arguments, encodes the references, and returns what a `Narration` takes."""
+        return Narrator(self.requests, *self._voiced(ref_audio, voice, options), self.frame_s)
+
     def prepare(
         self, text: str, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]
     ) -> Request:
-        """Checks the arguments, encodes the references, and returns what `engine.submit` takes."""
-        return self._prepare_all([text], ref_audio, voice, options)[0]
+        """What `engine.submit` takes: one prompt, with no splitting and no guard."""
+        self.requests.check_text(text)
+        return self.requests.make(text, *self._voiced(ref_audio, voice, options))
 
     def warm_up(self) -> None:
         """Compiles every program now, so that no later call does."""
@@ -119,43 +171,55 @@ class TextToSpeech:
             self.codec.capture_encoder()
         self.codec.encode(np.zeros((self.channels, self.codec.hop), np.float32))
 
-    def _prepare_all(self, texts: list[str], ref_audio: RefAudio, voice: str | None, options: Options) -> list[Request]:
-        if any(isinstance(text, str) and not text.strip() for text in texts):
-            raise InputError("there is no text to speak", "text")
-        clips = [clip for clip in (ref_audio if isinstance(ref_audio, list) else [ref_audio]) if clip is not None]
-        if voice not in (None, "default") and not clips:
-            raise InputError(f"there is no voice called {voice!r:.60}; give a clip of it as ref_audio", "voice")
-        checked_options(options)  # before the wait for the encoder
-        references = [self.references.codes(clip) for clip in clips]
-        return [self.requests.make(text, references, options) for text in texts]
+    def _voiced(self, ref_audio: RefAudio, voice: str | None, options: Options) -> tuple[list[np.ndarray], Options]:
+        options = checked_options(options)  # before the wait for the encoder
+        if clips := [clip for clip in (ref_audio if isinstance(ref_audio, list) else [ref_audio]) if clip is not None]:
+            return [self.references.codes(clip) for clip in clips], options
+        if (stored := self.speakers.reference(voice)) is None:
+            return [], options
+        codes, transcript = stored
+        return [codes], {"ref_text": transcript, **options}
 
-    def _collect(self, events: Iterator[np.ndarray | Generation], seed: int) -> Speech:
-        chunks = []
-        while isinstance(last := next(events), np.ndarray):
-            chunks.append(last)
-        audio = _planar(np.concatenate(chunks)) if chunks else np.zeros((self.channels, 0), np.float32)
-        return Speech(audio, self.sample_rate, last.frames, last.finish_reason, seed)
+    def _audition(self, text: str, seed: int) -> bytes | None:
+        audio = self.speak(text, seed=seed, split="none", max_frames=_AUDITION_FRAMES).audio
+        writer = Writer("wav", self.layout, self.layout, streamed=False)
+        return writer.write(audio.T, last=True) if audio.size else None
 
+    @contextlib.contextmanager
+    def _narrating(
+        self, narrator: Narrator, text: str, *, streamed: bool = False, lookahead_s: float = LOOKAHEAD_S
+    ) -> Iterator[Iterator[np.ndarray | Spoken]]:
+        """Starts a text and gives its events. Leaving early, by an error or Ctrl-C too, cancels it."""
+        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        narration, pieces = Narration(self.engine, narrator, inbox.put, streamed=streamed), narrator.pieces(text)
+        narration.lookahead_s = lookahead_s
+        for notice in narrator.notices(text):
+            logger.warning(notice)
 
-@contextlib.contextmanager
-def _running(engine: Engine, request: Request, *, streamed: bool) -> Iterator[Iterator[np.ndarray | Generation]]:
-    """Submits a request and gives its events. Leaving early, by an error or Ctrl-C too, cancels it."""
-    for notice in request.notices:
-        logger.warning(notice)
-    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-
-    def events() -> Iterator[np.ndarray | Generation]:
-        while isinstance(event := inbox.get(), np.ndarray):
-            yield event
-        if isinstance(event, Exception):
+        def events() -> Iterator[np.ndarray | Spoken]:
+            while not isinstance(event := inbox.get(), Exception):
+                yield event
+                if isinstance(event, np.ndarray):
+                    narration.taken(event)
+                elif event.last:
+                    return
             raise event
-        yield event
 
-    stream = engine.submit(request, inbox.put, streamed=streamed)
-    try:
-        yield events()
-    finally:
-        stream.cancel()
+        try:
+            narration.say(pieces)
+            yield events()
+        finally:
+            narration.cancel()
+
+    def _collect(self, events: Iterator[np.ndarray | Spoken], seed: int) -> Speech:
+        tally, chunks, frames = Tally(self.sample_rate, seed), [np.zeros((self.channels, 0), np.float32)], []
+        for event in events:
+            tally.add(event)
+            if isinstance(event, np.ndarray):
+                chunks.append(_planar(event))
+            else:
+                frames.append(event.frames)
+        return Speech(np.hstack(chunks), self.sample_rate, np.vstack(frames), tally.finish_reason, seed, tally.segments)
 
 
 def _planar(samples: np.ndarray) -> np.ndarray:

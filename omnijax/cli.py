@@ -4,6 +4,7 @@ import importlib.metadata
 import logging
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -13,13 +14,16 @@ from omnijax.commands.bench import bench
 from omnijax.commands.convert import convert
 from omnijax.commands.say import say
 from omnijax.commands.serve import serve
+from omnijax.commands.voices import voices
 from omnijax.errors import OmnijaxError
 
 app = typer.Typer(
     help="MOSS-TTS speech models in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in (say, serve, convert, bench, *research.COMMANDS):
+_COMMANDS: tuple[Callable[..., None], ...] = (say, serve, convert, bench, *research.COMMANDS)
+for command in _COMMANDS:
     app.command()(command)
+app.add_typer(voices, name="voices")
 
 
 def _show_version(asked: bool) -> None:

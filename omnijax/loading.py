@@ -28,6 +28,7 @@ from omnijax.pallas_kernels.dispatch import current_implementation, why_no_kerne
 from omnijax.prompting import RequestMaker
 from omnijax.text.families import PROMPT_BUILDERS
 from omnijax.text.tokenizer import Tokenizer
+from omnijax.voices import VoiceStore
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ def load(
     max_streams: int | None = None,
     for_server: bool = False,
     quantize: str | None = None,
+    voices_dir: str | os.PathLike[str] | None = None,
 ) -> TextToSpeech:
     """Loads a talker and its codec. Programs compile as they are first used, and stay in a cache on disk.
 
@@ -54,6 +56,7 @@ def load(
         for_server: Raises that 32 to 256, and has the device round the audio to 16 bits. `warm_up` then
             captures the steps as CUDA graphs, and nothing else in the process may use the GPU while it does.
         quantize: "fp8" runs the backbone's matrix products in 8-bit floats: faster, smaller and less exact.
+        voices_dir: The folder of named voices. By default ~/.local/share/omnijax/voices.
     """
     if model is None:
         model = "demo"
@@ -62,7 +65,9 @@ def load(
     parts = open_model(model, codec)
     talker_files, codec_files = part_of(parts, "talker", model), parts["codec"]
     tables = checked_pair(talker_files, codec_files)
-    return _assemble(_served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
+    tts = _assemble(_served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
+    tts.speakers.store = VoiceStore(voices_dir)
+    return tts
 
 
 def load_random(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from omnijax.audio.reading import decode_clip, prepare_reference, to_float
+from omnijax.audio.reading import check_clip, decode_clip, prepare_reference, to_float
 from omnijax.engine.codec import Codec
 from omnijax.errors import InputError
 
@@ -23,6 +23,7 @@ class WrappedClip:
 
     text: str
     unwrap: Callable[[], bytes | None]
+    may_be_silent: bool = False
 
     @functools.cached_property
     def key(self) -> bytes:
@@ -56,7 +57,7 @@ class References:
         """The clip's codes [frames, Q]."""
         if isinstance(clip, WrappedClip):
             if (codes := self._cached(clip.key)) is None:
-                self._remember(clip.key, codes := self._codes(clip.unwrap() or b""))
+                self._remember(clip.key, codes := self._codes(clip.unwrap() or b"", clip.may_be_silent))
             return codes
         if not isinstance(clip, str | os.PathLike):
             return self._codes(clip)
@@ -66,17 +67,14 @@ class References:
             reason = error.strerror if isinstance(error, OSError) else error
             raise InputError(f"{os.fspath(clip)!r:.200}: {reason}", "ref_audio") from None
 
-    def _codes(self, clip: Clip) -> np.ndarray:
+    def _codes(self, clip: Clip, may_be_silent: bool = False) -> np.ndarray:
         key, decode = _identify(clip)
         if (codes := self._cached(key)) is not None:
             return codes
         codec = self._codec
-        audio = prepare_reference(*decode(), codec.sample_rate, codec.channels, level=self._level)
-        if audio.shape[1] < codec.hop:
-            frame_ms = 1000 * codec.hop // codec.sample_rate
-            raise InputError(
-                f"the reference is shorter than a frame ({frame_ms} ms); 3 to 30 s works best", "ref_audio"
-            )
+        audio, rate = decode()
+        check_clip(audio, rate, codec.hop / codec.sample_rate, may_be_silent=may_be_silent)
+        audio = prepare_reference(audio, rate, codec.sample_rate, codec.channels, level=self._level)
         with self._encoding:
             if (codes := self._cached(key)) is None:
                 codes = codec.encode(audio, self._num_codebooks).copy()

@@ -1,107 +1,102 @@
-"""The routes."""
+"""Puts the routes together."""
 
 import time
-from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
-import anyio
 import fastapi
-import pydantic_core
-from fastapi.responses import JSONResponse
+import prometheus_client
+from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
 
 from omnijax.api import TextToSpeech
-from omnijax.audio.writing import Layout
-from omnijax.references import WrappedClip
-from omnijax.serving.errors import UnknownModelError, add_error_handlers
-from omnijax.serving.schema import OPENAI_MODELS, SpeechRequest
-from omnijax.serving.speech import SpeechResponse
+from omnijax.serving import batch, speech, voices
+from omnijax.serving.errors import EXPECTED_ERRORS
+from omnijax.serving.gate import Gate, origins
+from omnijax.serving.parsing import JsonRoute
+from omnijax.serving.realtime import RealtimeSession
+from omnijax.serving.service import Service
+from omnijax.serving.settings import Settings
+from omnijax.serving.text_socket import TextSession
 
-MAX_BODY_BYTES = 64 << 20
-_QUICK_TEXT_CHARS, _QUICK_REFERENCE_CHARS = 2000, 2 << 20  # each about a millisecond of work
+_PAGES = {path.name: path for path in (Path(__file__).parent / "playground").iterdir()}
+_PAGE_POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
+_ERROR: dict[int | str, dict[str, Any]] = {"4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}}
 
 
-def create_app(tts: TextToSpeech, other_names: tuple[str, ...] = ()) -> fastapi.FastAPI:
+def create_app(
+    tts: TextToSpeech, other_names: tuple[str, ...] = (), settings: Settings | None = None
+) -> fastapi.FastAPI:
     """An ASGI application that serves `tts`, which requests may also call by `other_names`."""
-    # The interactive pages load their scripts from a CDN, so only /openapi.json is served.
-    app = fastapi.FastAPI(title="omnijax", docs_url=None, redoc_url=None)
-    app.add_middleware(_LimitBody)
-    app.router.route_class = _QuickJsonRoute
-    add_error_handlers(app)
-    encoding, preparing = anyio.CapacityLimiter(4), anyio.CapacityLimiter(2)
-    started = int(time.time())
+    # FastAPI's own pages load their scripts from a CDN.
+    app = fastapi.FastAPI(title="omnijax", docs_url=None, redoc_url=None, responses=_ERROR)
+    app.state.service = service = Service(tts, other_names, settings or Settings())
+    app.router.route_class = JsonRoute
+    app.add_middleware(Gate, service=service)
+    if sites := origins(service.settings.origins):
+        app.add_middleware(CORSMiddleware, sites, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
+
+    async def respond(request: HTTPConnection, error: Exception) -> fastapi.Response:
+        return service.failed(request.scope["request_id"], error).response()
+
+    for kind in (*EXPECTED_ERRORS, Exception):
+        app.add_exception_handler(kind, respond)
+    for add_routes in (speech.add_routes, batch.add_routes, voices.add_routes, _add_sockets, _add_status, _add_pages):
+        add_routes(app, service)
+    return app
+
+
+def _add_sockets(app: fastapi.FastAPI, service: Service) -> None:
+    @app.websocket("/v1/audio/speech/stream")
+    async def text_socket(socket: fastapi.WebSocket) -> None:
+        await TextSession(service, socket).run()
+
+    @app.websocket("/v1/realtime")
+    async def realtime(socket: fastapi.WebSocket) -> None:
+        await RealtimeSession(service, socket).run()
+
+
+def _add_status(app: fastapi.FastAPI, service: Service) -> None:
+    model = {"id": service.tts.name, "object": "model", "created": int(time.time()), "owned_by": "omnijax"}
 
     @app.get("/health")
     async def health() -> JSONResponse:
-        """200 while the engine can take requests, 503 if its device is lost."""
-        if tts.engine.healthy:
+        """200 while the engine can take requests, 503 if its device is lost or the server is stopping."""
+        if service.tts.engine.healthy and not service.draining:
             return JSONResponse({"status": "healthy"})
         return JSONResponse({"status": "unhealthy"}, 503)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         """The one model that is served."""
-        model = {"id": tts.name, "object": "model", "created": started, "owned_by": "omnijax"}
         return {"object": "list", "data": [model]}
 
-    @app.post("/v1/audio/speech")
-    async def speech(body: SpeechRequest) -> fastapi.Response:
-        """Speaks `input`."""
-        if body.model and body.model not in (tts.name, *other_names, *OPENAI_MODELS):
-            raise UnknownModelError(f"there is no model {body.model!r:.100} here; use {tts.name!r}", "model")
-        reference = WrappedClip(body.ref_audio, body.reference) if body.ref_audio else None
+    @app.get("/v1/audio/models")
+    async def audio_models() -> dict[str, Any]:
+        """The same, as Open WebUI asks for it."""
+        return {"models": [{"id": model["id"], "name": model["id"]}]}
 
-        def respond() -> fastapi.Response:
-            request = tts.prepare(body.input, reference, body.voice_name(), **body.options())
-            return SpeechResponse(tts.engine, request, body, Layout(tts.sample_rate, tts.channels))
-
-        # Every busy thread takes turns at the GIL with the engine, so quick work is done here, in order of arrival.
-        if reference and (len(reference.text) > _QUICK_REFERENCE_CHARS or not tts.references.knows(reference)):
-            return await anyio.to_thread.run_sync(respond, limiter=encoding)
-        texts = (body.input, body.ref_text, body.instructions)
-        if sum(len(text or "") for text in texts) > _QUICK_TEXT_CHARS or body.file_format == "mp3":
-            return await anyio.to_thread.run_sync(respond, limiter=preparing)
-        return respond()
-
-    return app
+    @app.get("/metrics", response_class=fastapi.responses.PlainTextResponse)
+    async def metrics() -> fastapi.Response:
+        """In Prometheus's text format."""
+        return fastapi.Response(service.metrics.text(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-class _QuickJsonRequest(fastapi.Request):
-    """Python's parser holds the GIL for a millisecond over a reference clip, ten times as long as pydantic's."""
+def _add_pages(app: fastapi.FastAPI, service: Service) -> None:
+    @app.get("/playground/{name}", include_in_schema=False)
+    async def page(name: str) -> FileResponse:
+        if name not in _PAGES:
+            raise HTTPException(404)
+        return FileResponse(
+            _PAGES[name], headers={"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
+        )
 
-    async def json(self) -> Any:
-        try:
-            return pydantic_core.from_json(await self.body(), cache_strings=False)
-        except ValueError:  # Python's takes more, such as a byte order mark, and FastAPI knows its errors.
-            return await super().json()
+    @app.get("/", include_in_schema=False)
+    async def playground() -> FileResponse:
+        return await page("index.html")
 
-
-class _QuickJsonRoute(fastapi.routing.APIRoute):
-    def get_route_handler(self) -> Callable[[fastapi.Request], Coroutine[Any, Any, fastapi.Response]]:
-        handler = super().get_route_handler()
-
-        async def handle(request: fastapi.Request) -> fastapi.Response:
-            return await handler(_QuickJsonRequest(request.scope, request.receive))
-
-        return handle
-
-
-class _LimitBody:
-    """Refuses a body as soon as it is known to be too large."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
-
-        async def limited() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB; send a shorter clip")
-            return message
-
-        await self._app(scope, limited, send)
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> FileResponse:
+        return await page("docs.html")

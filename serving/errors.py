@@ -2,62 +2,86 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastapi
+import pydantic
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from omnijax.errors import EngineError, InputError, OverloadedError
+from omnijax.errors import InputError, OmnijaxError, OverloadedError
+from omnijax.voices import VoiceStoreError
+
+EXPECTED_ERRORS = (OmnijaxError, RequestValidationError, pydantic.ValidationError, HTTPException)
 
 _FIELD_NAMES = {"text": "input", "max_frames": "max_new_tokens"}
+_CODES = {401: "invalid_api_key", 429: "overloaded"}
 
 
 class UnknownModelError(InputError):
     """The request names a model that this server does not have."""
 
 
+class Failure(NamedTuple):
+    """What a client is told of an error."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """What goes under "error"."""
+        return error_object(self.status, self.message, self.param, self.code or _CODES.get(self.status))
+
+    def response(self) -> fastapi.Response:
+        """As a reply of its own."""
+        headers = {"Retry-After": "1"} if self.status in (429, 503) else self.headers
+        return json_response({"error": self.body}, self.status, headers)
+
+
 def error_object(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    """What goes under "error"."""
+    """OpenAI's four fields."""
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return {"message": message, "type": kind, "param": param, "code": code}
 
 
-def add_error_handlers(app: fastapi.FastAPI) -> None:
-    """Makes `app` answer with the envelope, whatever was raised."""
-    for kind in (InputError, OverloadedError, EngineError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _respond)
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> fastapi.Response:
+    """In ASCII, because it may quote text that UTF-8 cannot encode."""
+    return fastapi.Response(json.dumps(content), status, headers, "application/json")
 
 
-async def _respond(request: fastapi.Request, error: Exception) -> fastapi.Response:
+def failure_of(error: BaseException) -> Failure:
+    """The server's own paths and bugs go to its log, and not to the client."""
     match error:
         case UnknownModelError():
-            return _response(404, str(error), error.param, "model_not_found")
+            return Failure(404, str(error), error.param, "model_not_found")
         case InputError():
-            return _response(400, str(error), _FIELD_NAMES.get(error.param or "", error.param))
+            return Failure(400, str(error), _FIELD_NAMES.get(error.param or "", error.param))
         case RequestValidationError():
-            return _response(400, *_describe(error.errors()[0]))
+            problem = error.errors()[0]
+            return _invalid(problem, problem["loc"][1:])
+        case pydantic.ValidationError():
+            return _invalid(error.errors()[0], error.errors()[0]["loc"])
         case OverloadedError():
-            return _response(429, str(error), code="overloaded", headers={"Retry-After": "1"})
+            return Failure(429, str(error))
         case HTTPException():
-            return _response(error.status_code, error.detail, headers=error.headers)
-        case EngineError():
-            return _response(500, str(error))
-    return _response(500, "an internal error occurred; the server's log has the details")
+            return Failure(error.status_code, error.detail, headers=error.headers)
+        case VoiceStoreError():
+            return Failure(500, "a stored voice could not be read or written; the server's log says why")
+        case OmnijaxError():
+            return Failure(500, str(error))
+    return Failure(500, "an internal error occurred; the server's log has the details")
 
 
-def _describe(problem: Mapping[str, Any]) -> tuple[str, str | None]:
-    if problem["type"] == "json_invalid":
-        return f"the body is not valid JSON: {problem['ctx']['error']} (character {problem['loc'][-1]})", None
-    field = next((part for part in problem["loc"][1:] if isinstance(part, str)), None)
-    if field is None:
-        return "the body must be a JSON object, sent with Content-Type: application/json", None
-    return f"{field}: {problem['msg']}", field
-
-
-def _response(
-    status: int, message: str, param: str | None = None, code: str | None = None, headers: Mapping | None = None
-) -> fastapi.Response:
-    # ASCII, because a message may quote text that UTF-8 cannot encode.
-    body = json.dumps({"error": error_object(status, message, param, code)})
-    return fastapi.Response(body, status, headers, "application/json")
+def _invalid(problem: Mapping[str, Any], location: tuple[str | int, ...]) -> Failure:
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
+        return failure_of(cause)
+    if not location or not isinstance(location[0], str):
+        return Failure(400, "the body must be a JSON object, sent with Content-Type: application/json")
+    # After a field come its list's index and that item's field, or else pydantic's names for the types it tried.
+    parts = location[:3] if len(location) > 1 and isinstance(location[1], int) else location[:1]
+    field = ".".join(map(str, parts))
+    return Failure(400, f"{field}: {problem['msg']}", field)

@@ -1,24 +1,28 @@
-"""The body of POST /v1/audio/speech, and what its fields mean together."""
+"""The fields of a speech request, in OpenAI's, vllm-omni's and sglang-omni's spellings, and what they mean."""
 
 import base64
+import re
 import urllib.parse
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
+from pydantic import Field
 
-from omnijax.audio.writing import Layout, output_layout
+from omnijax.audio.formats import Layout, output_layout
 from omnijax.errors import InputError
 from omnijax.options import Options
+from omnijax.serving import limits
+from omnijax.serving.settings import Compat
 from omnijax.text.languages import language_name
 
 OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-12-15")
-OPENAI_VOICES = frozenset(
-    ("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse")
-)
-MAX_INPUT_CHARS = 100_000
 
-# OpenAI's clients play PCM as this, whatever the headers say.
-_OPENAI_PCM = Layout(24000, 1)
+Text = Annotated[str, Field(max_length=limits.TEXT_CHARS)]
+Frames = Annotated[int, Field(ge=1, le=10**9)]
+
+_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "stop_temperature", "seed")
+_PASSED_ON = (*_SAMPLING, "ref_text", "ref_mode", "instructions", "quality", "sound_event", "ambient_sound")
+_DURATION_PREFIX = re.compile(r"\s*\$\{token:(\d{1,9})\}")
 
 
 class CustomVoice(pydantic.BaseModel):
@@ -27,84 +31,161 @@ class CustomVoice(pydantic.BaseModel):
     id: str
 
 
-class SpeechRequest(pydantic.BaseModel):
+class Reference(pydantic.BaseModel):
+    """A clip in any one of these fields, and its transcript."""
+
+    audio_path: str | None = None
+    ref_audio: str | None = None
+    audio: str | None = None
+    data: str | None = Field(None, description="The file in base64")
+    text: Text | None = None
+
+
+class SpeechFields(pydantic.BaseModel):
     """A null counts as a field left out. Unknown fields are ignored, and named in X-Ignored-Fields."""
 
-    model_config = pydantic.ConfigDict(extra="allow")
+    model_config = pydantic.ConfigDict(extra="allow", allow_inf_nan=False)
 
-    input: str = pydantic.Field(max_length=MAX_INPUT_CHARS)
-    model: str | None = None
-    voice: str | CustomVoice | None = None
-    instructions: str | None = pydantic.Field(None, max_length=MAX_INPUT_CHARS)
-    response_format: Literal["mp3", "wav", "pcm"] | None = None
-    speed: float | None = None
-    stream: bool | None = None
-    stream_format: Literal["audio", "sse"] | None = None
-    sample_rate: int | None = None
-    channels: int | None = None
-    ref_audio: str | None = pydantic.Field(None, description="A data: URL")
-    ref_text: str | None = pydantic.Field(None, max_length=MAX_INPUT_CHARS)
-    language: str | None = None
+    model: str | None = Field(None, description="The served name, or one of OpenAI's speech models")
+    voice: str | CustomVoice | None = Field(None, description="A stored voice, or one of OpenAI's names")
+    instructions: Text | None = Field(None, description="How to speak")
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] | None = None
+    speed: float | None = Field(None, ge=0.25, le=4, description="The pitch is kept")
+    sample_rate: int | None = Field(None, description="Of the reply, in Hz")
+    channels: int | None = Field(None, description="1 or 2")
+    ref_audio: str | None = Field(None, description="A data: URL, or an allowed path or URL. It wins over voice")
+    ref_audio_2: str | None = Field(None, description="The second speaker of a dialogue")
+    ref_text: Text | None = Field(None, description="The clip's transcript, to continue from it")
+    ref_mode: Literal["clone", "continuation"] | None = None
+    language: str | None = Field(None, description="A name, an ISO code, or Auto")
+    quality: Text | None = None
+    sound_event: Text | None = None
+    ambient_sound: Text | None = None
+    duration_seconds: float | None = Field(None, ge=0, le=86400, description="A wish, and never a cut-off")
+    duration_frames: Frames | None = Field(None, description="The same, in frames of 80 ms")
+    max_new_tokens: int | None = Field(None, ge=1, description="A cap, in frames of 80 ms")
     seed: int | None = None
-    max_new_tokens: int | None = pydantic.Field(None, ge=1, description="In frames of audio")
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     repetition_penalty: float | None = None
+    stop_temperature: float | None = Field(None, description="For the decision to stop")
+    num_codebooks: int | None = None
+    split: Literal["auto", "sentence", "none"] | None = Field(None, description="How a long text is cut into prompts")
+    subtitles: Literal["srt", "vtt"] | None = Field(None, description="Returned in the last event, or a batch result")
+
+    speaker: str | CustomVoice | None = Field(None, description="Another name for voice")
+    references: list[Reference] | None = Field(None, max_length=2, description="Another form of ref_audio and ref_text")
+    token_count: Frames | None = Field(None, description="Another name for duration_frames")
+    duration_tokens: Frames | None = Field(None, description="Another name for duration_frames")
+    extra_params: dict[str, Any] | None = Field(None, description="Another place for the sampling settings")
+    word_timestamps: bool | None = Field(None, description="Not supported; see subtitles")
+    speaker_embedding: list[Any] | None = Field(None, description="Not supported; see ref_audio")
+
+    @pydantic.model_validator(mode="after")
+    def _fold_aliases(self) -> Self:
+        """From here on, only the first name of each field is read."""
+        if self.word_timestamps:
+            raise InputError("word_timestamps is not supported; subtitles gives sentences' times", "word_timestamps")
+        if self.speaker_embedding:
+            raise InputError("these models take no speaker_embedding; send a clip as ref_audio", "speaker_embedding")
+        self.voice, self.speaker = _voice_name(self.voice), _voice_name(self.speaker)
+        self._fold("voice", self.speaker, "speaker")
+        self._fold("duration_frames", self.token_count, "token_count")
+        self._fold("duration_frames", self.duration_tokens, "duration_tokens")
+        for name in _SAMPLING if self.extra_params else ():
+            self._fold(name, (self.extra_params or {}).get(name), "extra_params")
+        for name, item in zip(("ref_audio", "ref_audio_2"), self.references or (), strict=False):
+            clips = {item.audio_path, item.ref_audio, item.audio, item.data and f"data:;base64,{item.data}"} - {
+                None,
+                "",
+            }
+            if len(clips) != 1:
+                raise InputError("each of references needs one clip: audio_path, or data in base64", "references")
+            self._fold(name, clips.pop(), "references")
+        self._fold("ref_text", " ".join(item.text for item in self.references or () if item.text) or None, "references")
+        return self
+
+    def _fold(self, name: str, value: Any, alias: str) -> None:
+        if value is not None:
+            if getattr(self, name) not in (None, "", value):
+                raise InputError(f"{alias} and {name} disagree; send one of them", alias)
+            setattr(self, name, value)
 
     @property
-    def file_format(self) -> str:
-        """mp3 unless the request says otherwise."""
-        return self.response_format or "mp3"
-
-    @property
-    def delivery(self) -> Literal["whole", "audio", "sse"]:
-        """A WAV is sent whole unless a stream is asked for, so that the lengths in its header are right."""
-        if self.stream_format == "sse" or (self.stream and not self.stream_format):
-            return "sse"
-        if self.stream is False or (self.file_format == "wav" and not self.stream_format):
-            return "whole"
-        return "audio"
-
-    def layout(self, native: Layout) -> Layout:
-        """The rate and channels of the reply."""
-        default = _OPENAI_PCM if self.file_format == "pcm" else native
-        return output_layout(self.file_format, default, self.sample_rate, self.channels)
-
     def voice_name(self) -> str | None:
-        """None for the names that stand for the model's own choice of speaker."""
-        name = self.voice.id if isinstance(self.voice, CustomVoice) else self.voice
-        return None if not name or name.lower() in OPENAI_VOICES | {"default"} else name
+        """None for no voice."""
+        return _voice_name(self.voice)
 
-    def options(self) -> Options:
+    @property
+    def ignored(self) -> list[str]:
+        """The names of the fields that nothing reads."""
+        nested = (f"extra_params.{name}" for name in self.extra_params or () if name not in _SAMPLING)
+        return [*(self.model_extra or ()), *nested]
+
+    def layout(self, file_format: str, native: Layout, compat: Compat) -> Layout:
+        """The rate and channels of the reply. Clients play PCM as their server sends it, whatever the headers say."""
+        pcm = Layout(compat.pcm_rate or native.sample_rate, compat.pcm_channels or native.channels)
+        return output_layout(file_format, pcm if file_format == "pcm" else native, self.sample_rate, self.channels)
+
+    def options(self, frame_s: float) -> Options:
         """The fields that the model reads."""
-        if self.speed not in (None, 1):
-            raise InputError(f"speed {self.speed} is not supported, only 1.0", "speed")
-        return Options(
-            ref_text=self.ref_text,
-            language=language_name(self.language),
-            instructions=self.instructions,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            repetition_penalty=self.repetition_penalty,
-            seed=self.seed,
-            max_frames=self.max_new_tokens,
-        )
+        options: Any = {name: getattr(self, name) for name in (*_PASSED_ON, "num_codebooks", "duration_frames")}
+        if self.duration_seconds:
+            frames = max(int(self.duration_seconds / frame_s + 1e-6), 1)
+            if self.duration_frames not in (None, frames):
+                raise InputError(
+                    f"duration_seconds is {frames} frames, and another field asks for {self.duration_frames}",
+                    "duration_seconds",
+                )
+            options["duration_frames"] = frames
+        split = self.split or ("sentence" if self.subtitles else None)
+        return options | {"language": language_name(self.language), "max_frames": self.max_new_tokens, "split": split}
 
-    def reference(self) -> bytes | None:
-        """The file in `ref_audio`. The server opens no path and no address on a client's word."""
-        if not self.ref_audio:
-            return None
-        header, comma, payload = self.ref_audio.partition(",")
-        if not (comma and header.lower().startswith("data:") and header.lower().endswith(";base64")):
-            raise InputError("ref_audio must be a data URL: data:audio/wav;base64,<the file in base64>", "ref_audio")
-        if "%" in payload:
-            payload = urllib.parse.unquote(payload)
-        try:
-            # Line breaks, the URL-safe alphabet and missing padding are all met in the wild.
-            if (data := base64.b64decode(payload.replace("-", "+").replace("_", "/") + "==")) or not payload:
-                return data
-        except ValueError:
-            pass
-        raise InputError("ref_audio is not valid base64", "ref_audio")
+
+class TextFields(SpeechFields):
+    """A text, and how to speak it."""
+
+    input: Text = Field(description="Any length up to the limit; it is spoken in one voice")
+
+    @pydantic.model_validator(mode="after")
+    def _fold_duration_prefix(self) -> Self:
+        if prefix := _DURATION_PREFIX.match(self.input):
+            self._fold("duration_frames", int(prefix[1]), "input")
+            self.input = self.input[prefix.end() :].lstrip()
+        return self
+
+
+class SpeechRequest(TextFields):
+    """The body of POST /v1/audio/speech."""
+
+    stream: bool | None = None
+    stream_format: Literal["audio", "sse"] | None = None
+
+    def delivery(self, file_format: str, compat: Compat) -> Literal["whole", "audio", "sse"]:
+        """A file whose header holds its length is sent whole, unless a stream is asked for."""
+        asked = self.stream_format or (compat.stream_alone if self.stream else None)
+        if asked != "sse" and (self.stream is False or (file_format in ("wav", "flac") and not asked)):
+            return "whole"
+        return asked or "audio"
+
+
+def _voice_name(voice: str | CustomVoice | None) -> str | None:
+    name = (voice.id if isinstance(voice, CustomVoice) else voice or "").strip()
+    return None if name.lower() in ("", "default") else name
+
+
+def data_of(url: str) -> bytes:
+    """The file in a data: URL."""
+    header, comma, payload = url.partition(",")
+    if not (comma and header.lower().endswith(";base64")):
+        raise InputError("ref_audio must be a data URL: data:audio/wav;base64,<the file in base64>", "ref_audio")
+    if "%" in payload:
+        payload = urllib.parse.unquote(payload)
+    try:
+        # Line breaks, the URL-safe alphabet and missing padding are all met in the wild.
+        if (data := base64.b64decode(payload.replace("-", "+").replace("_", "/") + "==")) or not payload:
+            return data
+    except ValueError:
+        pass
+    raise InputError("ref_audio is not valid base64", "ref_audio")

@@ -1,119 +1,113 @@
-"""Carries one request from the engine to its client."""
+"""POST /v1/audio/speech: whole, streamed, or as server-sent events."""
 
-import asyncio
 import base64
+import contextlib
+import functools
 import json
-import urllib.parse
-import uuid
-from collections.abc import Callable
+import time
 from typing import Any
 
 import fastapi
-import numpy as np
-from starlette.types import Receive, Scope, Send
+from starlette.exceptions import HTTPException
 
-from omnijax.audio.writing import MEDIA_TYPES, Layout, Writer
-from omnijax.engine.engine import Engine
-from omnijax.engine.request import Event, Generation, Request
-from omnijax.serving.errors import error_object
+from omnijax.audio.formats import MEDIA_TYPES
+from omnijax.errors import InputError
+from omnijax.serving.jobs import Job
+from omnijax.serving.replies import LiveResponse, Outlet, header_text
 from omnijax.serving.schema import SpeechRequest
+from omnijax.serving.service import Service
 
-_MAX_HEADER_CHARS = 1000
-
-
-class _ClientGoneError(Exception):
-    """Nobody is listening any more."""
-
-
-class SpeechResponse(fastapi.Response):
-    """Submits the request when it is sent, and cancels it however the sending ends.
-
-    Headers wait for the first audio, so an early failure still gets an error status. A later one
-    aborts the connection, so that a cut stream cannot pass for a whole one.
-    """
-
-    def __init__(self, engine: Engine, request: Request, body: SpeechRequest, native: Layout) -> None:
-        super().__init__()
-        self._engine, self._request, self._delivery = engine, request, body.delivery
-        layout = body.layout(native)
-        self._writer = Writer(body.file_format, native, layout, streamed=self._delivery != "whole")
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._started = False
-        self._headers_to_send = {
-            "Content-Type": "text/event-stream" if self._delivery == "sse" else MEDIA_TYPES[body.file_format],
-            "X-Request-Id": uuid.uuid4().hex,
-            "X-Sample-Rate": str(layout.sample_rate),
-            "X-Channels": str(layout.channels),
-            "X-Bit-Depth": "16",
-            "X-Seed": str(request.seed if body.seed is None else body.seed),
-            "X-Ignored-Fields": _header_text(", ".join(body.model_extra or ())),
-            "X-Warning": _header_text("; ".join(request.notices)),
-        }
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop = asyncio.get_running_loop()
-
-        def sink(event: Event) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(self._events.put_nowait, event)
-
-        async def watch_client() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            stream.cancel()
-            self._events.put_nowait(_ClientGoneError())
-
-        stream = self._engine.submit(self._request, sink, streamed=self._delivery != "whole")
-        watcher = asyncio.create_task(watch_client())
-        try:
-            await self._relay(send)
-        except _ClientGoneError:
-            pass
-        finally:
-            stream.cancel()
-            watcher.cancel()
-
-    async def _relay(self, send: Send) -> None:
-        while isinstance(event := await self._events.get(), np.ndarray):
-            if data := await self._encoded(self._writer.write, event):
-                await self._send(send, data)
-        if isinstance(event, Generation):
-            await self._finish(send, event)
-            return
-        if self._started and self._delivery == "sse":
-            await self._send(send, _sse("speech.audio.error", error=error_object(500, str(event))))
-        raise event
-
-    async def _finish(self, send: Send, result: Generation) -> None:
-        data = await self._encoded(self._writer.finish)
-        if self._delivery == "sse":
-            inputs, outputs = len(self._request.rows), len(result.frames)
-            usage = {"input_tokens": inputs, "output_tokens": outputs, "total_tokens": inputs + outputs}
-            data += _sse("speech.audio.done", usage=usage, finish_reason=result.finish_reason)
-        self._headers_to_send |= {"X-Finish-Reason": result.finish_reason, "Content-Length": str(len(data))}
-        await self._send(send, data, last=True)
-
-    async def _encoded(self, write: Callable[..., bytes], *samples: np.ndarray) -> bytes:
-        """What `write` gives, framed for this reply. Resampling and MP3 run off the event loop."""
-        audio = write(*samples) if self._writer.is_trivial else await asyncio.to_thread(write, *samples)
-        if self._delivery == "sse" and audio:
-            return _sse("speech.audio.delta", audio=base64.b64encode(audio).decode())
-        return audio
-
-    async def _send(self, send: Send, data: bytes, *, last: bool = False) -> None:
-        if not self._started:
-            self._started = True
-            headers = [
-                (name.lower().encode(), value.encode()) for name, value in self._headers_to_send.items() if value
-            ]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": data, "more_body": not last})
+_REPLIES: dict[int | str, dict[str, Any]] = {
+    200: {"description": "Audio", "content": {kind: {} for kind in (*MEDIA_TYPES.values(), "text/event-stream")}}
+}
 
 
-def _sse(kind: str, **fields: Any) -> bytes:
+def add_routes(app: fastapi.FastAPI, service: Service) -> None:
+    """The speech route, and the one that says how a stream ended."""
+
+    @app.post("/v1/audio/speech", response_class=fastapi.Response, responses=_REPLIES)
+    async def speech(body: SpeechRequest, request: fastapi.Request) -> fastapi.Response:
+        """Speaks `input`."""
+        return LiveResponse(functools.partial(_speak, service, body, request.scope["request_id"], time.monotonic()))
+
+    @app.get("/v1/audio/speech/{request_id}")
+    async def outcome(request_id: str) -> dict[str, Any]:
+        """The finish reason, usage and subtitles of one of the last 1,024 replies, by its X-Request-Id."""
+        if request_id not in service.outcomes:
+            raise HTTPException(404, "no recent reply has finished under that id")
+        return {"request_id": request_id, **service.outcomes[request_id]}
+
+
+async def _speak(service: Service, body: SpeechRequest, request_id: str, arrived: float, outlet: Outlet) -> None:
+    delivery = body.delivery(body.response_format or service.compat.file_format, service.compat)
+    if not (body.input.strip() or body.ambient_sound):
+        raise InputError("there is no text to speak", "input")
+    service.tts.engine.check_room(streamed=delivery != "whole")
+    order = await service.order(body, service.compat.file_format)
+    pieces = await service.pieces(order.narrator, body.input)
+    outlet.headers = {
+        "Content-Type": "text/event-stream" if delivery == "sse" else MEDIA_TYPES[order.file_format],
+        "X-Sample-Rate": order.layout.sample_rate,
+        "X-Channels": order.layout.channels,
+        "X-Bit-Depth": 16,
+        "X-Seed": order.narrator.seed if body.seed is None else body.seed,
+        "X-Ignored-Fields": header_text(body.ignored),
+        "X-Warning": header_text(order.narrator.notices(body.input), "; "),
+    }
+    try:
+        with Job.alone(service, order, pieces, request_id, arrived, streamed=delivery != "whole") as job:
+            if delivery == "whole":
+                await _send_whole(service, job, outlet, body.subtitles)
+            else:
+                await _send_stream(service, job, outlet, body.subtitles, events=delivery == "sse")
+    except Exception as error:
+        if not outlet.started:
+            raise
+        problem = service.failed(request_id, error).body | {"partial_audio": True, "action": "discard"}
+        if delivery == "sse":
+            await outlet.write(_event("speech.audio.error", error=problem))
+
+
+async def _send_whole(service: Service, job: Job, outlet: Outlet, subtitles: str | None) -> None:
+    await job.record()
+    service.remember(job.id, job.outcome(subtitles))
+    outlet.headers |= _closing_headers(job)
+    outlet.headers["Content-Disposition"] = f'attachment; filename="speech.{job.order.file_format}"'
+    async for block in job.blocks():
+        await outlet.write(block)
+    await outlet.write(b"", last=True)
+
+
+async def _send_stream(service: Service, job: Job, outlet: Outlet, subtitles: str | None, *, events: bool) -> None:
+    # The second keeps nginx from holding the stream back.
+    outlet.headers |= {"Cache-Control": "no-store", "X-Accel-Buffering": "no", "X-SGLang-Omni-Speech-Id": job.id}
+    async with contextlib.aclosing(job.stream()) as stream:
+        async for data in stream:
+            if events and data:
+                audio = base64.b64encode(data).decode()
+                data = _event("speech.audio.delta", audio=audio, response_format=job.order.file_format)
+            if job.finished:
+                service.remember(job.id, outcome := job.outcome(subtitles))
+                data += _event("speech.audio.done", **outcome) if events else b""
+                outlet.headers["X-Finish-Reason"] = job.tally.finish_reason
+            await outlet.write(data, last=job.finished)
+
+
+def _closing_headers(job: Job) -> dict[str, object]:
+    usage = job.outcome()["usage"]
+    inputs, outputs, details = usage["input_tokens"], usage["output_tokens"], usage["input_token_details"]
+    counts = {"Input-Tokens": inputs, "Output-Tokens": outputs, "Total-Tokens": inputs + outputs}
+    return {
+        "Content-Length": job.size,
+        "X-Finish-Reason": job.tally.finish_reason,
+        "X-Prompt-Tokens": inputs,
+        "X-Completion-Tokens": outputs,
+        "X-Engine-Time": f"{job.elapsed_s:.3f}",
+        "X-VLLM-OMNI-Input-Text-Tokens": details["text_tokens"],
+        "X-VLLM-OMNI-Input-Audio-Tokens": details["audio_tokens"],
+        **{f"X-{peer}-{name}": count for peer in ("VLLM-OMNI", "SGLang-Omni") for name, count in counts.items()},
+    }
+
+
+def _event(kind: str, **fields: Any) -> bytes:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
-
-
-def _header_text(text: str) -> str:
-    """Percent-encodes a user's text, so that it cannot end a header or start another."""
-    return urllib.parse.quote(text, safe=" ,;:'", errors="replace")[:_MAX_HEADER_CHARS].strip()

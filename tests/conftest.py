@@ -24,6 +24,11 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _spare_the_users_voices(tmp_path_factory):
+    os.environ["OMNIJAX_VOICES_DIR"] = str(tmp_path_factory.mktemp("voices"))
+
+
 @pytest.fixture(scope="session")
 def torch():
     """PyTorch, with transformers beside it. In CI their absence is a failure."""

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import omnijax
 from omnijax.audio.reading import decode_clip
 from omnijax.audio.resampling import Resampler, resample
-from omnijax.audio.writing import Layout, Writer
+from omnijax.audio.writing import Layout, Writer, writing_file
 from tests.helpers import assert_within, noise, wav_bytes
 
 rates = st.sampled_from([8000, 11025, 16001, 24000, 44100, 48000])
@@ -107,6 +107,23 @@ def test_a_file_written_in_pieces_is_one_file(file_format, streamed):
     assert (rate, len(audio)) == (24000, 1)
     assert 12000 <= audio.shape[1] <= 12000 + padding
     assert pitch(audio, rate) == pytest.approx(440, abs=3)
+
+
+@pytest.mark.parametrize("speed", [0.25, 0.8, 1.5, 4])
+def test_speed_keeps_the_pitch(speed):
+    writer = Writer("wav", Layout(48000, 1), Layout(24000, 1), streamed=True, speed=speed)
+    pieces = [writer.write(piece) for piece in np.array_split(tone(48000, seconds=2).T, 25)]
+    audio, rate = decode_clip(b"".join(pieces) + writer.finish())
+    assert audio.shape[1] == round(48000 / speed) and sum(map(bool, pieces)) > 10
+    assert pitch(audio, rate) == pytest.approx(440, abs=3)
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "a.mp3").write_bytes(b"old")
+    with pytest.raises(ZeroDivisionError), writing_file(path, Layout(8000, 1)) as writer:
+        writer.write(tone(8000).T)
+        raise ZeroDivisionError
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
 def test_saving_clips_loud_samples_and_checks_the_name(tmp_path):

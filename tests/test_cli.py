@@ -1,5 +1,7 @@
 """The commands, as processes."""
 
+import concurrent.futures
+import contextlib
 import signal
 import socket
 import subprocess
@@ -35,6 +37,22 @@ def test_say_passes_its_flags_on(tiny, tmp_path):
     assert_within(decode_clip((tmp_path / "o.wav").read_bytes())[0], want.audio, 2**-15)
 
 
+def test_say_reads_a_book_in_a_stored_voice(tiny, tmp_path):
+    (tmp_path / "me.mp3").write_bytes(wav_bytes(noise(0, 1, 9000), 8000))
+    (tmp_path / "book.txt").write_bytes("“Café,” she\r\nsaid. Two.\r\n\r\nThree.".encode("cp1252"))
+    folder = ("--voices-dir", tmp_path / "voices")
+    assert run_cli("voices", "add", "Me", tmp_path / "me.mp3", "--description", "Mine", *folder).returncode == 0
+    assert run_cli("voices", "list", *folder).stdout.split()[::2] == ["Me", "Mine"]
+    paths = ("--file", tmp_path / "book.txt", "--subtitles", tmp_path / "o.srt", "-o", tmp_path / "o.flac")
+    result = run_cli("say", "-m", tiny, "--dtype", "float32", "--voice", "me", "--speed", 2, *paths, *folder)
+    assert "Spoken 6" in result.stderr and "as it ran on" in result.stderr, result.stderr
+    cues = [cue.splitlines() for cue in (tmp_path / "o.srt").read_text("utf-8").strip().split("\n\n")]
+    assert [cue[2] for cue in cues] == ["“Café,” she said.", "Two.", "Three."]
+    audio, rate = decode_clip((tmp_path / "o.flac").read_bytes())
+    assert float(cues[-1][1][-6:].replace(",", ".")) == pytest.approx(audio.shape[1] / rate)
+    assert [run_cli("voices", "delete", "ME", *folder).returncode for _ in range(2)] == [0, 1]
+
+
 def test_say_defaults_to_the_built_in_voice(tiny_mimi, tmp_path):
     result = run_cli("say", "Hello there 你.", "--codec", tiny_mimi, "-o", tmp_path / "o.mp3", "--seed", 0)
     assert all(words in result.stderr for words in ("-m local", "cannot read '你'")), result.stderr
@@ -50,6 +68,8 @@ def test_say_defaults_to_the_built_in_voice(tiny_mimi, tmp_path):
         (["say", "Hi", "-o", "no/such/folder.wav"], "cannot write"),
         (["say", "Hi", "--ref-audio", "gone.wav"], "gone.wav does not exist"),
         (["say", "Hi", "--language", "Frnch"], "'Frnch' is not known"),
+        (["say", "Hi", "--voice", "typo"], "no voice called 'typo'"),
+        (["serve", "--compat", "other"], "--compat must be"),
         (["say", "Hi", "--top-p", "2"], "top_p must be"),
         (["say", "Hi", "-m", "demo", "--dtype", "int4"], "float32 or bfloat16"),
         (["serve", "--port", "0", "-m", "./gone"], "not a folder"),
@@ -78,9 +98,16 @@ def test_an_interrupted_conversion_cleans_up(tmp_path, how):
     assert (process.returncode, [path.name for path in tmp_path.iterdir()]) == (128 + how, ["source"])
 
 
-def test_serve(tiny):
-    with running_server("-m", str(tiny), "--max-streams", "3", "--dtype", "float32") as server:
-        fields = {"model": str(tiny), "input": "Hi.", "response_format": "pcm", "max_new_tokens": 10}
-        reply = httpx.post(f"http://127.0.0.1:{server.port}/v1/audio/speech", json=fields, timeout=60)
-    assert len(reply.content) == 38400
+def test_serve_and_sigterm_in_mid_stream(tiny):
+    fields = {"model": str(tiny), "input": "Hi.", "response_format": "pcm", "max_new_tokens": 400, "seed": 1}
+    ask = {"json": fields, "headers": {"Authorization": "Bearer k", "X-Request-Id": "mine"}, "timeout": 60}
+    with concurrent.futures.ThreadPoolExecutor() as pool, contextlib.ExitStack() as client:
+        flags = ["--max-streams", "4", "--dtype", "float32", "--api-key", "k", "--compat", "vllm-omni"]
+        with running_server("-m", str(tiny), *flags) as server:  # Leaving it sends SIGTERM, and waits.
+            url = f"http://127.0.0.1:{server.port}/v1/audio/speech"
+            assert httpx.post(url, json=fields).status_code == 401
+            reply = client.enter_context(httpx.stream("POST", url, **ask))
+            reading = pool.submit(lambda: eventually(lambda: "Stopping" in "".join(server.log)) or reply.read())
+        assert len(reading.result()) == 400 * 15360
     assert np.frombuffer(reply.content, "<i2").any()
+    assert any(line.startswith("mine: length") for line in server.log)

@@ -12,7 +12,10 @@ from omnijax.audio.resampling import REFERENCE_FILTER, resample
 from omnijax.errors import InputError
 
 MAX_CLIP_SECONDS = 300
+MAX_CLIP_SAMPLES = 64_000_000  # over all channels: those 300 s at 96 kHz in stereo
 CLIP_RATES = range(1000, 384_001)
+
+_SILENT_PEAK = 10 ** (-60 / 20)
 
 # Plain containers only. A playlist could make FFmpeg open other files or addresses.
 _CONTAINERS = "wav,w64,aiff,caf,flac,mp3,aac,ogg,mov,matroska"
@@ -43,13 +46,21 @@ def remix(audio: np.ndarray, channels: int) -> np.ndarray:
     return audio[np.arange(channels) % len(audio)]
 
 
+def check_clip(audio: np.ndarray, rate: int, least_s: float, *, may_be_silent: bool = False) -> None:
+    """Raises unless a voice could be taken from [channels, samples]."""
+    _check_samples(audio, rate)
+    if (seconds := audio.shape[1] / rate) < least_s:
+        raise InputError(
+            f"the reference is too short: {seconds:.2f} s, and at least {least_s:g} s is needed; 3 to 30 s works best",
+            "ref_audio",
+        )
+    if not may_be_silent and np.ptp(audio, axis=1).max() < 2 * _SILENT_PEAK:
+        raise InputError("the reference is silent; check the microphone, and use 3 to 30 s of speech", "ref_audio")
+
+
 def prepare_reference(audio: np.ndarray, rate: int, target_rate: int, channels: int, *, level: bool) -> np.ndarray:
     """Fits a clip [channels, samples] to a codec. With `level`, moves it up to 3 dB towards -20 dBFS."""
-    if rate not in CLIP_RATES:
-        raise InputError(f"the reference's sample rate is {rate} Hz; it must be from 1000 to 384000", "ref_audio")
-    _check_length(audio.shape[1], rate)
-    if not np.isfinite(audio).all():
-        raise InputError("the reference audio holds NaN or infinite samples", "ref_audio")
+    _check_samples(audio, rate)
     audio = resample(remix(audio, channels), rate, target_rate, REFERENCE_FILTER)
     if level and audio.size:
         decibels = 10 * np.log10(np.mean(np.square(audio, dtype=np.float64)) + 1e-9)
@@ -57,9 +68,17 @@ def prepare_reference(audio: np.ndarray, rate: int, target_rate: int, channels: 
     return audio
 
 
-def _check_length(samples: int, rate: int) -> None:
-    if samples > MAX_CLIP_SECONDS * rate:
-        raise InputError(f"the reference is longer than {MAX_CLIP_SECONDS} s; 3 to 30 s works best", "ref_audio")
+def _check_samples(audio: np.ndarray, rate: int) -> None:
+    if rate not in CLIP_RATES:
+        raise InputError(f"the reference's sample rate is {rate} Hz; it must be from 1000 to 384000", "ref_audio")
+    _check_length(len(audio), audio.shape[1], rate)
+    if not np.isfinite(audio).all():
+        raise InputError("the reference audio holds NaN or infinite samples", "ref_audio")
+
+
+def _check_length(channels: int, samples: int, rate: int) -> None:
+    if samples > (most := min(MAX_CLIP_SECONDS * rate, MAX_CLIP_SAMPLES // channels)):
+        raise InputError(f"the reference is too long: over {most // rate} s; 3 to 30 s works best", "ref_audio")
 
 
 def _decode_wav(data: bytes) -> tuple[np.ndarray, int] | None:
@@ -93,7 +112,7 @@ def _decode_with_ffmpeg(data: bytes) -> tuple[np.ndarray, int]:
         with av.open(io.BytesIO(data), "r", options=options, **lenient) as container:
             for frame in _readable_frames(container):
                 rate, samples = frame.sample_rate, samples + frame.samples
-                _check_length(samples, min(rate, CLIP_RATES[-1]))
+                _check_length(frame.layout.nb_channels, samples, min(max(rate, 1), CLIP_RATES[-1]))
                 pieces += [converted.to_ndarray() for converted in to_planar.resample(frame)]
     except InputError:
         raise

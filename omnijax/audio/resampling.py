@@ -20,6 +20,8 @@ REFERENCE_FILTER = Filter(6, 0.99)
 OUTPUT_FILTER = Filter(16, 0.94)
 """Longer and a little lower, so that less aliases into what people hear."""
 
+_OUTPUTS_WORTH_A_CALL, _BLOCK = 256, 4096
+
 
 class Resampler:
     """Turns N samples into ceil(N * target / source), with no delay and silence assumed outside the clip."""
@@ -42,15 +44,25 @@ class Resampler:
         out = np.empty((len(audio), count), np.float32)
         if count:
             windows = np.lib.stride_tricks.sliding_window_view(self._held, 2 * self._reach, axis=1)
-            for index in range(min(count, self._phases)):
-                start, phase = divmod((self._produced + index) * self._step, self._phases)
-                same_phase = out[:, index :: self._phases]
-                inputs = windows[:, start - self._dropped :: self._step][:, : same_phase.shape[1]]
-                same_phase[...] = np.einsum("cnk,k->cn", inputs, self._weights[phase])
+            (self._by_phase if count > _OUTPUTS_WORTH_A_CALL * self._phases else self._by_output)(windows, out)
         self._produced += count
         spent = self._produced * self._step // self._phases - self._dropped
         self._held, self._dropped = self._held[:, spent:], self._dropped + spent
         return out
+
+    def _by_phase(self, windows: np.ndarray, out: np.ndarray) -> None:
+        for index in range(self._phases):
+            start, phase = divmod((self._produced + index) * self._step, self._phases)
+            same_phase = out[:, index :: self._phases]
+            inputs = windows[:, start - self._dropped :: self._step][:, : same_phase.shape[1]]
+            same_phase[...] = np.einsum("cnk,k->cn", inputs, self._weights[phase])
+
+    def _by_output(self, windows: np.ndarray, out: np.ndarray) -> None:
+        """For rates with little in common, where a loop over the phases would hold the GIL for seconds."""
+        for first in range(0, out.shape[1], _BLOCK):
+            block = out[:, first : first + _BLOCK]
+            start, phase = np.divmod((self._produced + first + np.arange(block.shape[1])) * self._step, self._phases)
+            block[...] = np.einsum("cnk,nk->cn", windows[:, start - self._dropped], self._weights[phase])
 
 
 def resample(audio: np.ndarray, source_rate: int, target_rate: int, kind: Filter = OUTPUT_FILTER) -> np.ndarray:

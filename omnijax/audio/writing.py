@@ -1,131 +1,235 @@
-"""Encodes one response or file, a piece at a time. One resampler and one encoder last through all of it."""
+"""Encodes one response or file, a piece at a time. One resampler, stretcher and encoder last through all of it."""
 
-import dataclasses
+import contextlib
+import fractions
 import io
 import os
 import struct
-from pathlib import Path
-from typing import Protocol
+import threading
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
 
+from omnijax.audio.formats import (
+    MEDIA_TYPES,
+    MP3_RATES,
+    OUTPUT_RATES,
+    Layout,
+    checked_speed,
+    file_format_of,
+    output_layout,
+)
 from omnijax.audio.reading import remix, to_float
 from omnijax.audio.resampling import Resampler
-from omnijax.errors import InputError
+from omnijax.files import replacing
 
-MEDIA_TYPES = {"mp3": "audio/mpeg", "wav": "audio/wav", "pcm": "audio/pcm"}
-MP3_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
-OUTPUT_RATES = range(4000, 192_001)
+__all__ = [
+    "MEDIA_TYPES",
+    "MP3_RATES",
+    "OUTPUT_RATES",
+    "Layout",
+    "Writer",
+    "file_format_of",
+    "output_layout",
+    "writing_file",
+]
 
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """The rate and channel count of some audio."""
-
-    sample_rate: int
-    channels: int
-
-
-def output_layout(file_format: str, default: Layout, sample_rate: int | None, channels: int | None) -> Layout:
-    """The layout that was asked for, checked; where nothing was asked, the nearest to `default` that fits."""
-    if channels not in (None, 1, 2):
-        raise InputError(f"channels must be 1 or 2, not {channels}", "channels")
-    if sample_rate is None:
-        fitting = (rate for rate in MP3_RATES if rate >= default.sample_rate)
-        sample_rate = next(fitting, MP3_RATES[-1]) if file_format == "mp3" else default.sample_rate
-    elif file_format == "mp3" and sample_rate not in MP3_RATES:
-        raise InputError(f"mp3 cannot be {sample_rate} Hz; it has {', '.join(map(str, MP3_RATES))}", "sample_rate")
-    elif sample_rate not in OUTPUT_RATES:
-        raise InputError(f"sample_rate must be from 4000 to 192000, not {sample_rate}", "sample_rate")
-    return Layout(sample_rate, channels or min(default.channels, 2))
-
-
-def file_format_of(path: str | os.PathLike[str]) -> str:
-    """The format that a file's extension asks for."""
-    if (extension := Path(path).suffix.lower()[1:]) not in MEDIA_TYPES:
-        raise InputError(f"cannot tell a format from the name {os.fspath(path)!r}; end it in .wav, .mp3 or .pcm")
-    return extension
+_UNKNOWN_SIZE = 0xFFFFFFFF
 
 
 class Writer:
-    """With `streamed` it gives bytes as they come. Without, it gives the whole file at the end, with true lengths."""
+    """With `streamed` it gives bytes as they come. Without, it gives the whole file at the end, with true lengths.
 
-    def __init__(self, file_format: str, source: Layout, target: Layout, *, streamed: bool) -> None:
-        self._source, self._target = source, target
-        self.is_trivial = source == target and file_format != "mp3"
+    With `into`, a seekable file, the whole file goes there instead, and nothing is held in memory.
+    """
+
+    def __init__(
+        self,
+        file_format: str,
+        source: Layout,
+        target: Layout,
+        *,
+        streamed: bool,
+        speed: float | None = None,
+        into: IO[bytes] | None = None,
+    ) -> None:
+        self._source, self._target, speed = source, target, checked_speed(speed)
+        self.is_trivial = source == target and file_format in ("pcm", "wav") and speed == 1
         self._resampler = None
         if source.sample_rate != target.sample_rate:
             self._resampler = Resampler(source.sample_rate, target.sample_rate, target.channels)
-        self._format: _Format = (
-            _Mp3(target, streamed) if file_format == "mp3" else _Pcm(target, streamed, wav=file_format == "wav")
-        )
+        self._stretcher = _Stretcher(target, speed) if speed != 1 else None
+        file: Any = into or (_Pipe() if streamed else io.BytesIO())
+        self._file = file
+        self._lock = threading.Lock()
+        self._gives_whole_file = not (streamed or into)
+        self._format = (_Pcm if file_format in ("pcm", "wav") else _Compressed)(file_format, target, file)
 
     def write(self, samples: np.ndarray, *, last: bool = False) -> bytes:
         """Takes [samples, channels], as int16 or floats."""
-        if self._source != self._target:
-            audio = remix(to_float(samples).T, self._target.channels)
-            samples = (self._resampler.push(audio, last=last) if self._resampler else audio).T
-        if samples.dtype != np.int16:
-            samples = np.clip(np.rint(samples * 32768), -32768, 32767).astype("<i2")
-        return self._format.write(samples, last)
+        with self._lock:
+            return self._write(samples, last)
 
     def finish(self) -> bytes:
         """Whatever is still held."""
         return self.write(np.zeros((0, self._source.channels), np.int16), last=True)
 
+    def close(self) -> None:
+        """Lets go of `into`, finished or not, once a write in another thread has ended."""
+        with self._lock:
+            self._format.close()
 
-class _Format(Protocol):
-    def write(self, pcm: np.ndarray, last: bool) -> bytes: ...
+    def _write(self, samples: np.ndarray, last: bool) -> bytes:
+        if self._source != self._target:
+            audio = remix(to_float(samples).T, self._target.channels)
+            samples = (self._resampler.push(audio, last=last) if self._resampler else audio).T
+        if samples.dtype != np.int16:
+            samples = np.clip(np.rint(samples * 32768), -32768, 32767).astype("<i2")
+        self._format.write(self._stretcher.push(samples, last) if self._stretcher else samples, last)
+        if isinstance(self._file, _Pipe):
+            return self._file.take()
+        return self._file.getvalue() if last and self._gives_whole_file else b""
+
+
+@contextlib.contextmanager
+def writing_file(path: str | os.PathLike[str], source: Layout, speed: float | None = None) -> Iterator[Writer]:
+    """A writer of the format that the name asks for. The file appears, or is replaced, only once it is complete."""
+    file_format = file_format_of(path)
+    target = output_layout(file_format, source, None, None)
+    with replacing(path) as file:
+        writer = Writer(file_format, source, target, streamed=False, speed=speed, into=file)
+        with contextlib.closing(writer):
+            yield writer
+            writer.finish()
+
+
+class _Pipe:
+    """A file that cannot seek, so a header is written once, with its lengths left open."""
+
+    def __init__(self) -> None:
+        self._held: list[bytes] = []
+
+    def seekable(self) -> bool:
+        return False
+
+    def write(self, data: bytes) -> int:
+        self._held.append(bytes(data))
+        return len(data)
+
+    def take(self) -> bytes:
+        data, self._held = b"".join(self._held), []
+        return data
 
 
 class _Pcm:
-    def __init__(self, layout: Layout, streamed: bool, *, wav: bool) -> None:
-        self._layout, self._streamed, self._needs_header = layout, streamed, wav
-        self._held: list[bytes] = []
+    def __init__(self, file_format: str, layout: Layout, file: IO[bytes]) -> None:
+        self._layout, self._file, self._size, self._wav = layout, file, 0, file_format == "wav"
+        if self._wav:
+            file.write(self._header(_UNKNOWN_SIZE))
 
-    def write(self, pcm: np.ndarray, last: bool) -> bytes:
-        self._held.append(pcm.tobytes())
-        if not (self._streamed or last):
-            return b""
-        data, self._held = b"".join(self._held), []
-        if self._needs_header:
-            self._needs_header = False
-            return self._wav_header(0xFFFFFFFF if self._streamed else len(data)) + data
-        return data
+    def write(self, pcm: np.ndarray, last: bool) -> None:
+        self._size += self._file.write(pcm.tobytes())
+        if last and self._wav and self._file.seekable():
+            self._file.seek(0)
+            self._file.write(self._header(min(self._size, _UNKNOWN_SIZE)))
 
-    def _wav_header(self, size: int) -> bytes:
+    def close(self) -> None:
+        pass
+
+    def _header(self, size: int) -> bytes:
         rate, channels = self._layout.sample_rate, self._layout.channels
-        riff = struct.pack("<4sI4s", b"RIFF", min(size + 36, 0xFFFFFFFF), b"WAVE")
+        riff = struct.pack("<4sI4s", b"RIFF", min(size + 36, _UNKNOWN_SIZE), b"WAVE")
         fmt = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, channels, rate, rate * channels * 2, channels * 2, 16)
         return riff + fmt + struct.pack("<4sI", b"data", size)
 
 
-class _Mp3:
-    def __init__(self, layout: Layout, streamed: bool) -> None:
+class _Compressed:
+    def __init__(self, file_format: str, layout: Layout, file: IO[bytes]) -> None:
         import av
 
-        self._buffer, self._streamed, self._samples = io.BytesIO(), streamed, 0
-        self._layout = "mono" if layout.channels == 1 else "stereo"
-        # The Xing header holds the true length, and is filled in at the end: too late for a stream.
-        options = {"id3v2_version": "0", "write_xing": str(int(not streamed)), "flush_packets": "1"}
-        self._container = av.open(self._buffer, "w", format="mp3", options=options)
-        bit_rate = min(96_000 * layout.channels, 4 * layout.sample_rate)
-        self._stream = self._container.add_stream("mp3", layout.sample_rate, layout=self._layout, bit_rate=bit_rate)
-        self._rate, self._sent = layout.sample_rate, 0
+        muxer, codec, bits_per_channel, options = {
+            # The Xing header holds the true length, and is filled in at the end: too late for a stream.
+            "mp3": ("mp3", "mp3", 96_000, {"id3v2_version": "0", "write_xing": str(int(file.seekable()))}),
+            # A page of Ogg would otherwise hold back a second of audio.
+            "opus": ("ogg", "libopus", 48_000, {} if file.seekable() else {"page_duration": "20000"}),
+            "aac": ("adts", "aac", 64_000, {}),
+            "flac": ("flac", "flac", 0, {"metadata_header_padding": "0"}),
+        }[file_format]
+        # Without bitexact, Ogg would give the same speech another serial number each time.
+        self._container = av.open(file, "w", muxer, options={"flush_packets": "1", "fflags": "+bitexact", **options})
+        bit_rate = min(bits_per_channel * layout.channels, 4 * layout.sample_rate)
+        self._stream: Any = self._container.add_stream(
+            codec, layout.sample_rate, layout=_layout_name(layout), bit_rate=bit_rate
+        )
+        self._frames = _Frames(layout)
 
-    def write(self, pcm: np.ndarray, last: bool) -> bytes:
-        import av
-
+    def write(self, pcm: np.ndarray, last: bool) -> None:
         if len(pcm):
-            frame = av.AudioFrame.from_ndarray(np.array(pcm, order="C").reshape(1, -1), "s16", self._layout)
-            frame.sample_rate, frame.pts = self._rate, self._samples
-            self._samples += len(pcm)
-            self._container.mux(self._stream.encode(frame))
+            self._container.mux(self._stream.encode(self._frames.next(pcm)))
         if last:
+            self._container.start_encoding()
             self._container.mux(self._stream.encode(None))
             self._container.close()
-        if not (self._streamed or last):
-            return b""
-        data = bytes(self._buffer.getbuffer()[self._sent :])
-        self._sent += len(data)
-        return data
+
+    def close(self) -> None:
+        """Left to the garbage collector, it would write to a closed file, and PyAV would raise that in a later call."""
+        with contextlib.suppress(Exception):
+            self._container.close()
+
+
+class _Stretcher:
+    """Changes the speed and keeps the pitch. N samples become N / speed."""
+
+    def __init__(self, layout: Layout, speed: float) -> None:
+        import av.filter
+
+        self._layout, self._speed, self._frames, self._produced = layout, speed, _Frames(layout), 0
+        self._graph = av.filter.Graph()
+        source = self._graph.add_abuffer(
+            sample_rate=layout.sample_rate,
+            format="s16",
+            layout=_layout_name(layout),
+            time_base=fractions.Fraction(1, layout.sample_rate),
+        )
+        # One filter cannot go below 0.5, and above 2 it skips samples.
+        factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+        filters = [self._graph.add("atempo", f"{factor:.9f}") for factor in factors]
+        self._graph.link_nodes(source, *filters, self._graph.add("abuffersink")).configure()
+
+    def push(self, pcm: np.ndarray, last: bool) -> np.ndarray:
+        channels, wanted = self._layout.channels, round((self._frames.samples + len(pcm)) / self._speed)
+        if last:  # The filter loses its last window, which had better be silence.
+            pcm = np.pad(pcm, ((0, self._layout.sample_rate // 2), (0, 0)))
+        pieces = [np.zeros((0, channels), np.int16)]
+        step = self._layout.sample_rate // 25  # The filter holds back as much as it is given at once.
+        for start in range(0, len(pcm), step):
+            self._graph.push(self._frames.next(pcm[start : start + step]))
+        if last:
+            self._graph.push(None)
+        with contextlib.suppress(BlockingIOError, EOFError):
+            while True:
+                frame: Any = self._graph.pull()
+                pieces.append(frame.to_ndarray().reshape(-1, channels))
+        stretched = np.concatenate(pieces)[: max(wanted - self._produced, 0) if last else None]
+        self._produced += len(stretched)
+        return stretched
+
+
+class _Frames:
+    """Makes FFmpeg's frames, one following another."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self.samples = layout, 0
+
+    def next(self, pcm: np.ndarray) -> Any:
+        import av
+
+        frame = av.AudioFrame.from_ndarray(np.array(pcm, order="C").reshape(1, -1), "s16", _layout_name(self._layout))
+        frame.sample_rate, frame.pts = self._layout.sample_rate, self.samples
+        self.samples += len(pcm)
+        return frame
+
+
+def _layout_name(layout: Layout) -> str:
+    return "mono" if layout.channels == 1 else "stereo"

@@ -1,10 +1,11 @@
 """`omnijax serve`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights
+from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights, VoicesDir
 
 
 def serve(
@@ -15,12 +16,38 @@ def serve(
         int | None, typer.Option(min=1, help="Requests at once. By default what fits, up to 256 (GPU) or 8 (CPU).")
     ] = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more are answered 429.")] = 1024,
+    max_wait: Annotated[float, typer.Option(min=0, help="Seconds that a request may wait before its 429.")] = 120,
+    voices_dir: VoicesDir = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="OMNIJAX_API_KEY", help="Requests under /v1 must send it as a bearer token.")
+    ] = None,
+    compat: Annotated[str, typer.Option(help="Whose defaults to use: openai, vllm-omni or sglang-omni.")] = "openai",
+    served_model_name: Annotated[list[str] | None, typer.Option(help="A further name for the model.")] = None,
+    allow_path: Annotated[
+        list[Path] | None,
+        typer.Option("--allow-path", "--allowed-local-media-path", help="A folder whose files ref_audio may name."),
+    ] = None,
+    allow_url: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--allow-url", "--allowed-media-domains", help="A host, or a URL prefix, that ref_audio may name."
+        ),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A web site, such as https://example.com, whose pages may call the server.")
+    ] = None,
     codec: Codec = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
     random_weights: RandomWeights = None,
 ) -> None:
-    """Serve OpenAI's speech API."""
+    """Serve OpenAI's speech API. Flags that name one thing of a list may be repeated."""
+    from omnijax.serving.allow_list import AllowList
+    from omnijax.serving.settings import Settings, compat_named
+
+    allowed = AllowList(allow_path or (), allow_url or ())
+    settings = Settings(compat_named(compat), api_key, allowed, tuple(allow_origin or ()))
+
     from omnijax.serving import server
 
     server.serve(
@@ -31,6 +58,10 @@ def serve(
         port=port,
         max_streams=max_streams,
         max_queue=max_queue,
+        max_wait_s=max_wait,
         random_weights=random_weights,
         quantize=quantize,
+        voices_dir=voices_dir,
+        other_names=tuple(served_model_name or ()),
+        settings=settings,
     )

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax
 from omnijax import runtime
 from omnijax.cuda.graphs import CAPTURE_ERRORS, Graphs
 from omnijax.engine.batches import codec_inputs, talker_inputs
+from omnijax.engine.pace import Pace
 from omnijax.engine.plan import Plan
 from omnijax.engine.program import Program, compile_all
 from omnijax.engine.scheduler import Span
@@ -17,6 +19,8 @@ from omnijax.engine.steps import CodecInputs, TalkerInputs, codec_step, empty_ta
 from omnijax.models.interfaces import CodecModel, TalkerModel
 
 logger = logging.getLogger(__name__)
+
+_TYPICAL_CHUNK = 4  # frames
 
 Result = Any
 """A step's output, which may not be there yet: a JAX array, or a `Pending` that acts like one."""
@@ -33,6 +37,7 @@ class Device:
     ) -> None:
         self.plan, self._talker, self._codec = plan, talker, codec
         self.frame_s = codec.format.hop / codec.format.sample_rate if codec else None
+        self.sample_rate = codec.format.sample_rate if codec else 0
         program = functools.partial(Program, keep=runtime.on_gpu(), graphs=graphs)
         self.talker_program = program("talker_step", talker_step, talker)
         name, step = "codec_step_pcm16" if pcm16 else "codec_step", functools.partial(codec_step, pcm16=pcm16)
@@ -82,6 +87,25 @@ class Device:
             self.run_talker([], *shape).block_until_ready()
         for inputs in decoding:
             self.run_codec([], len(inputs.codes)).block_until_ready()
+
+    def measure_pace(self) -> Pace:
+        """Times empty steps. It must follow `warm_up`, and nothing else may be running."""
+
+        def seconds(run: Callable[..., Result], *sizes: int) -> float:
+            times = []
+            for _ in range(2):
+                started = time.monotonic()
+                run([], *sizes).block_until_ready()
+                times.append(time.monotonic() - started)
+            return min(times)
+
+        plan, step_s = self.plan, []
+        counts = sorted({min(2**power, plan.slots) for power in range(plan.slots.bit_length() + 1)})
+        for streams in counts:
+            rows, frames = min(streams, plan.row_buckets[-1]), min(_TYPICAL_CHUNK * streams, plan.frame_buckets[-1])
+            talker_s, codec_s = seconds(self.run_talker, rows, rows), seconds(self.run_codec, frames)
+            step_s.append(talker_s * streams / rows + codec_s * streams / frames)
+        return Pace(counts, step_s, self.frame_s or 0)
 
     def run_talker(self, spans: Sequence[Span], at_least: int = 0, streams: int = 0) -> Result:
         """Queues a talker step. The result has a row for each span: the stop flag, then the frame."""

@@ -47,16 +47,25 @@ class Engine:
         """Requests that are running or waiting."""
         return len(self._open)
 
-    def submit(self, request: Request, sink: Sink, *, streamed: bool = True) -> Stream:
-        """Queues a request. Without `streamed` its audio comes in fewer, larger chunks."""
+    def check_room(self, *, streamed: bool = True) -> None:
+        """Raises if a new request would be refused."""
+        if self.max_queue is not None:
+            at_once = max(self.scheduler.capacity, len(self.scheduler.running)) if streamed else self.plan.slots
+            if len(self._open) >= at_once + self.max_queue:
+                raise OverloadedError(f"the server is busy: {at_once} requests are running and {self.max_queue} wait")
+
+    def submit(
+        self, request: Request, sink: Sink, *, streamed: bool = True, follows: bool = False, speed: float = 1
+    ) -> Stream:
+        """Queues a request. Without `streamed` its audio comes in fewer, larger chunks. See `Stream` for the rest."""
         if not 0 < len(request.rows) <= self.plan.context_rows - request.max_frames + 1:
             raise ValueError(f"the prompt and max_frames must fit into {self.plan.context_rows} rows")
-        stream = Stream(request, sink, streamed)
+        stream = Stream(request, sink, streamed, follows=follows, speed=speed, submitted_at=time.monotonic())
         with self._lock:
             if not self.healthy:
                 raise EngineError("the device failed and could not be set up again; restart the program")
-            if self.max_queue is not None and len(self._open) >= self.plan.slots + self.max_queue:
-                raise OverloadedError(f"all {self.plan.slots} slots are busy and {self.max_queue} requests are waiting")
+            if not follows:
+                self.check_room(streamed=streamed)
             self._open.add(stream)
             self._inbox.append(stream)
             if not self._looping:
@@ -89,7 +98,8 @@ class Engine:
     def _take_inbox(self, idle: bool) -> bool:
         """False, and the thread is given up, when there is nothing left to do."""
         with self._lock:
-            self.scheduler.waiting += self._inbox
+            for stream in self._inbox:
+                self.scheduler.enqueue(stream)
             self._inbox = []
             self._looping = bool(self._open) or not idle
             return self._looping

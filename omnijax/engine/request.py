@@ -22,7 +22,10 @@ class Request:
     top_p: float
     repetition_penalty: float
     stop_temperature: float
-    notices: tuple[str, ...] = ()  # for the user; the engine does not read them
+    max_repeats: int = 0  # it ends with "length" after this many frames in a row that it has drawn before
+    # For the user; the engine does not read these.
+    notices: tuple[str, ...] = ()
+    audio_rows: int = 0
 
 
 class Generation(NamedTuple):

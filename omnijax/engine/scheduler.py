@@ -7,12 +7,15 @@ a stream turns out to have stopped, whatever was queued for it after that point 
 import collections
 import dataclasses
 import enum
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
+from omnijax.engine.pace import Pace
 from omnijax.engine.plan import Plan, bucket_for
 from omnijax.engine.request import FinishReason, Generation, Request, Sink
+from omnijax.errors import OverloadedError
 from omnijax.pallas_kernels import PAGE_ROWS
 
 MAX_CHUNK_FRAMES = 16
@@ -44,6 +47,10 @@ class Stream:
     request: Request
     sink: Sink
     streamed: bool  # someone is listening, so the first chunks are short
+    follows: bool = False  # it goes on from speech that is playing, so it is first in the queue and never refused
+    speed: float = 1  # at which it is played
+    submitted_at: float = 0.0
+    waited_s: float = 0.0
     cancelled: bool = False
     closed: bool = False
     slot: int = -1
@@ -51,6 +58,8 @@ class Stream:
     rows_queued: int = 0
     frames_queued: int = 0
     frames: list[np.ndarray] = dataclasses.field(default_factory=list)
+    distinct_frames: set[bytes] = dataclasses.field(default_factory=set)
+    repeats: int = 0  # how many of the last frames had been drawn before
     finish_reason: FinishReason | None = None
     codec_position: int = 0  # frames queued for the codec, the primer included
     frames_delivered: int = 0
@@ -87,18 +96,31 @@ class Scheduler:
         self.plan, self._frame_s = plan, frame_s or 0.0
         self._last_step_at = self._step_s = 0.0
         self._recent_steps_s: collections.deque[float] = collections.deque(maxlen=_STEPS_TO_DELIVER)
-        self._steps_since_codec, self._talking = 0, False
+        self._steps_since_codec = self._talking = 0
+        self.pace: Pace | None = None  # with it, streams are admitted only while all can be kept from running dry
+        self.max_wait_s: float | None = None
         self.waiting: collections.deque[Stream] = collections.deque()
         self.running: list[Stream] = []  # oldest first
         self.free_slots = list(reversed(range(plan.slots)))
         self.free_pages = list(reversed(range(plan.pages)))
         self._closed: list[tuple[Stream, Generation | Exception | None]] = []
 
+    @property
+    def capacity(self) -> int:
+        """How many streams may run while someone is listening."""
+        return self.pace.capacity if self.pace else self.plan.slots
+
+    def enqueue(self, stream: Stream) -> None:
+        """Adds a stream to those that wait for a slot."""
+        followers = sum(1 for _ in itertools.takewhile(lambda other: other.follows, self.waiting))
+        self.waiting.insert(followers if stream.follows else len(self.waiting), stream)
+
     def plan_talker(self, now: float) -> list[Span]:
         """A row for every stream that is speaking, then as many prompt rows as fill a bucket."""
         self._time_step(now)
         self._drop_cancelled()
         self._admit(now)
+        self._refuse_overdue(now)
         ready = [stream for stream in self.running if self._can_talk(stream)]
         ready.sort(key=lambda stream: (stream.frames_queued == 0, stream.dry_at))
         wanted = [max(len(stream.request.rows) - stream.rows_queued, 1) for stream in ready]
@@ -109,7 +131,7 @@ class Scheduler:
                 stream.rows_queued += length
                 stream.frames_queued += span.frame_index >= 0
                 room -= length
-        self._talking = bool(spans)
+        self._talking = len(spans)
         return spans
 
     def plan_codec(self, now: float) -> list[Span]:
@@ -149,7 +171,7 @@ class Scheduler:
             return
         if not stop:
             stream.frames.append(frame)
-        if stop or len(stream.frames) == stream.request.max_frames:
+        if stop or self._loops(stream) or len(stream.frames) == stream.request.max_frames:
             stream.finish_reason = "stop" if stop else "length"
             stream.frames_queued = len(stream.frames)
             self._release_pages(stream)
@@ -163,7 +185,7 @@ class Scheduler:
         if stream.closed or not len(audio):
             return
         started = stream.dry_at if stream.frames_delivered else now
-        stream.dry_at = max(started, now) + len(audio) * self._frame_s
+        stream.dry_at = max(started, now) + len(audio) * self._frame_s / stream.speed
         stream.frames_delivered += len(audio)
         stream.sink(audio.reshape(-1, audio.shape[-1]))
         self._close_if_done(stream)
@@ -182,13 +204,30 @@ class Scheduler:
         for stream in [stream for stream in (*self.waiting, *self.running) if stream.cancelled]:
             self._close(stream, None)
 
+    def _refuse_overdue(self, now: float) -> None:
+        if (most := self.max_wait_s) is not None:
+            newcomers = (stream for stream in self.waiting if not stream.follows)
+            for stream in list(itertools.takewhile(lambda s: now - s.submitted_at > most, newcomers)):
+                self._close(stream, OverloadedError(f"the server is busy: no slot came free in {most:g} s"))
+
+    def _loops(self, stream: Stream) -> bool:
+        if not stream.request.max_repeats:
+            return False
+        frame = stream.frames[-1].tobytes()
+        stream.repeats = stream.repeats + 1 if frame in stream.distinct_frames else 0
+        stream.distinct_frames.add(frame)
+        return stream.repeats >= stream.request.max_repeats
+
     def _admit(self, now: float) -> None:
         while self.waiting and self.free_slots:
             stream = self.waiting[0]
+            if len(self.running) >= self.capacity and any(other.streamed for other in (stream, *self.running)):
+                return
             # A spare page for each stream that is speaking keeps newcomers from starving them.
             if not self._grow(stream, len(stream.request.rows), spare=sum(bool(s.pages) for s in self.running)):
                 return
             stream.slot, stream.dry_at = self.free_slots.pop(), now + _FIRST_AUDIO_ALLOWANCE_S
+            stream.waited_s = max(now - stream.submitted_at, 0)
             self.running.append(self.waiting.popleft())
 
     def _grow(self, stream: Stream, rows: int, spare: int = 0) -> bool:
@@ -214,6 +253,8 @@ class Scheduler:
 
     def _time_step(self, now: float) -> None:
         """Steps with and without a codec call differ, so this is the longest of the last few."""
+        if self.pace and self._talking and self.running:
+            self.pace.record(self._talking, now - self._last_step_at)
         self._recent_steps_s.append(now - self._last_step_at if self.running else 0)
         self._step_s, self._last_step_at = max(self._recent_steps_s), now
 

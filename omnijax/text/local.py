@@ -7,7 +7,7 @@ import numpy as np
 from omnijax.errors import InputError
 from omnijax.models.local import LocalTalker
 from omnijax.options import Options
-from omnijax.text.prompt import Prompt
+from omnijax.text.prompt import Prompt, PromptBuilder, Turn
 from omnijax.text.tokenizer import Tokenizer
 
 _FIELDS = {
@@ -21,10 +21,8 @@ _FIELDS = {
 _FIELDS_TEMPLATE = "".join(f"\n- {label}:\n{{}}" for label in _FIELDS.values()) + "\n- Text:\n"
 
 
-class LocalPrompts:
+class LocalPrompts(PromptBuilder):
     """Plain without a reference, a clone with references, and a continuation with one and its `ref_text`."""
-
-    levels_references = True
 
     def __init__(self, model: LocalTalker, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -39,12 +37,16 @@ class LocalPrompts:
             [*ids("\n</user_inst>"), t.turn_end, *ids("\n"), t.turn_start, *ids("assistant\n"), t.audio_start]
         )
 
-    def build(self, text: str, references: Sequence[np.ndarray], options: Options) -> Prompt:
-        """Each reference is codes [frames, Q]."""
+    def build(
+        self, text: str, references: Sequence[np.ndarray], options: Options, before: Sequence[Turn] = ()
+    ) -> Prompt:
+        """After an earlier piece, the prompt is the one that would have made both, with that piece's frames in it."""
         if options.get("num_codebooks", self._num_codebooks) != self._num_codebooks:
             raise InputError(f"this model always draws {self._num_codebooks} codebooks", "num_codebooks")
         primer = np.zeros((0, self._num_codebooks), np.int32)
-        if transcript := (options.get("ref_text") or "").strip():
+        if before:
+            primer, text = before[-1].frames, f"{before[-1].text} {text}"
+        elif transcript := (options.get("ref_text") or "").strip():
             if len(references) != 1:
                 raise InputError(f"ref_text needs exactly one reference clip, not {len(references)}", "ref_text")
             primer, references, text = references[0], [], f"{transcript} {text}"

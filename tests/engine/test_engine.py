@@ -28,7 +28,7 @@ def test_batched_equals_alone_with_staggered_starts_and_reused_slots(tts, monkey
         {"text": "Some words. " * (1 + 3 * i), "seed": i, "max_frames": 70 - 7 * i, "top_k": 5 * i, **extras[i % 4]}
         for i in range(8)
     ]
-    alone = [tts.speak(**call) for call in calls]
+    alone = [tts.speak(**call, split="none") for call in calls]
     inboxes = [queue.SimpleQueue() for _ in calls]
     for call, inbox in zip(calls, inboxes, strict=True):
         tts.engine.submit(tts.prepare(**call), inbox.put)
@@ -104,10 +104,10 @@ def test_closing_a_stream_frees_its_slot(tts):
 
 def test_speech_ends_when_the_context_is_full(tts):
     text = "word " * 100
-    speech = tts.speak(text)
+    speech = tts.speak(text, seed=1, split="none")
     assert (len(speech.frames), speech.finish_reason) == (512 - len(tts.prepare(text).rows), "length")
     with pytest.raises(omnijax.InputError, match=r"holds 512 .* shorter pieces"):
-        tts.speak(text * 3)
+        tts.speak(text * 3, split="none")
 
 
 @pytest.mark.parametrize("step", ["run_talker", "run_codec"])
@@ -150,7 +150,7 @@ def test_references_are_cached_by_content(tts, tmp_path, monkeypatch):
         ({"ref_audio": b"not audio"}, "is not audio"),
         ({"ref_audio": np.zeros(9000)}, "samples, sample rate"),
         ({"ref_audio": (np.zeros((9000, 2)), 8000)}, r"\[channels, samples\]"),
-        ({"ref_audio": (np.zeros(100), 8000)}, "shorter than a frame"),
+        ({"ref_audio": (np.zeros(100), 8000)}, "too short"),
         ({"ref_audio": (np.full(9000, np.nan), 8000)}, "NaN"),
     ],
 )

@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omnijax.engine.pace import Pace
 from omnijax.engine.plan import Plan
 from omnijax.engine.request import Generation, Request
 from omnijax.engine.scheduler import WAITING_FRAMES, Scheduler, Stream
+from omnijax.errors import OverloadedError
 from omnijax.pallas_kernels import PAGE_ROWS
 
 
@@ -35,7 +37,8 @@ class Simulation:
 
     def add(self, job):
         self.jobs[job.stream] = job
-        self.scheduler.waiting.append(job.stream)
+        job.stream.submitted_at = self.now
+        self.scheduler.enqueue(job.stream)
         return job
 
     def step(self):
@@ -204,3 +207,41 @@ def test_a_model_that_stops_at_once():
     simulation.run()
     assert isinstance(job.result, Generation)
     assert (job.chunks, job.result.frames.shape, job.result.finish_reason) == ([], (0, 1), "stop")
+
+
+@pytest.mark.parametrize("paced", [False, True])
+def test_admission_keeps_players_from_running_dry(paced):
+    """A step takes 10 ms for each stream, and the guess at start-up is 8. All 16 slots would take two frames' time."""
+    simulation, stalls = Simulation(slots=16, pages=64, rows=128, frames=(16, 64)), []
+    simulation.scheduler.pace = Pace([1, 16], [0.008, 0.128], 0.08) if paced else None
+
+    def listen(job):
+        def hear(audio):
+            if job.chunks:
+                stalls.append(simulation.now - dry_at[0])
+            dry_at[0] = max(dry_at[0], simulation.now + 0.2 * (not job.chunks)) + 0.08 * len(audio)
+            job.chunks.append(audio)
+
+        dry_at, job.stream.sink = [0.0], hear
+        return simulation.add(job)
+
+    jobs = [listen(Job(max_frames=60)) for _ in range(40)]
+    while not all(job.result for job in jobs):
+        simulation.step_s = 0
+        simulation.step()
+        simulation.now += 0.01 * len(simulation.talker_calls[-1])
+    assert (max(stalls) <= 0) == paced
+
+
+def test_a_long_wait_is_refused_and_speech_that_goes_on_is_first():
+    simulation = Simulation(slots=1, step_s=0.1)
+    simulation.scheduler.max_wait_s = 1
+    first = simulation.add(Job())
+    simulation.step()
+    late, sequel = simulation.add(Job()), Job()
+    sequel.stream.follows = True
+    simulation.add(sequel)
+    assert list(simulation.scheduler.waiting) == [sequel.stream, late.stream]
+    while not sequel.result:
+        simulation.step()
+    assert [type(job.result) for job in (first, late, sequel)] == [Generation, OverloadedError, Generation]

@@ -1,0 +1,58 @@
+"""`omnijax voices`. It works on the folder, and a running server sees each change at once."""
+
+import logging
+import mimetypes
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnijax.commands.flags import VoicesDir
+from omnijax.errors import InputError
+
+logger = logging.getLogger(__name__)
+voices = typer.Typer(help="Add, list and delete named voices.", no_args_is_help=True)
+
+
+@voices.command()
+def add(
+    name: str,
+    clip: Annotated[Path, typer.Argument(help="3 to 30 s of one speaker works best.")],
+    ref_text: Annotated[str | None, typer.Option(help="The clip's transcript, to continue from it.")] = None,
+    description: str | None = None,
+    consent: Annotated[str | None, typer.Option(help="A note of the speaker's consent.")] = None,
+    voices_dir: VoicesDir = None,
+) -> None:
+    """Store a clip under a name, or replace the voice of that name."""
+    from omnijax.voices import MAX_CLIP_BYTES, Voice, VoiceStore
+
+    store, mime_type = VoiceStore(voices_dir), mimetypes.guess_type(clip.name)[0]
+    voice = Voice(name=name, ref_text=ref_text, description=description, consent=consent, mime_type=mime_type)
+    with clip.open("rb") as file:
+        voice = store.add(voice, file.read(MAX_CLIP_BYTES + 1))
+    logger.info("Stored %s in %s", voice.name, store.folder)
+
+
+@voices.command("list")
+def list_voices(voices_dir: VoicesDir = None) -> None:
+    """Show each stored voice on a line: name, date and description, with tabs between."""
+    from omnijax.voices import VoiceStore
+
+    store = VoiceStore(voices_dir)
+    if not (stored := list(store)):
+        logger.info("There are no voices in %s; add one with: omnijax voices add NAME CLIP", store.folder)
+    for voice in stored:
+        note = f"made by {voice.made_by}" if voice.made_by else voice.description or ""
+        printable = "".join(character if character.isprintable() else " " for character in note)
+        print(voice.name, time.strftime("%Y-%m-%d", time.localtime(voice.created_at)), printable, sep="\t")
+
+
+@voices.command()
+def delete(name: str, voices_dir: VoicesDir = None) -> None:
+    """Delete a voice and its clip."""
+    from omnijax.voices import VoiceStore
+
+    if not (store := VoiceStore(voices_dir)).delete(name):
+        raise InputError(f"there is no voice called {name!r} in {store.folder}")
+    logger.info("Deleted %s", name)

@@ -1,0 +1,36 @@
+"""How many streams the device can keep ahead of their players. Plain Python over measured times."""
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+
+_BUSY_SHARE = 0.8  # of a frame's duration, that a step may take on average
+_HALF_LIFE_S = 2.0
+_LONGEST_STEP_S = 1.0  # A longer one is a pause of the whole process, and says nothing about the load.
+
+
+class Pace:
+    """Every step gives each stream a frame, so steps must take less time than a frame lasts.
+
+    Times taken at start-up give the shape of the cost. Real steps, with their prompts and contexts, set its scale.
+    """
+
+    def __init__(self, streams: Sequence[int], step_s: Sequence[float], frame_s: float) -> None:
+        """`step_s` is the time of an empty step for each of `streams`, which rise from 1 to the number of slots."""
+        costs = np.interp(np.arange(streams[-1]) + 1, streams, np.maximum.accumulate(step_s))
+        self._costs_s: list[float] = costs.tolist()
+        self._budget_s = _BUSY_SHARE * frame_s
+        self._taken_s = self._expected_s = _HALF_LIFE_S
+
+    @property
+    def capacity(self) -> int:
+        """At least 1, even on a device that is slower than speech."""
+        return max(bisect.bisect(self._costs_s, self._budget_s * self._expected_s / self._taken_s), 1)
+
+    def record(self, streams: int, step_s: float) -> None:
+        """Takes the time of a step in which `streams` spoke."""
+        step_s = min(step_s, _LONGEST_STEP_S)
+        kept = 0.5 ** (step_s / _HALF_LIFE_S)
+        self._taken_s = kept * self._taken_s + step_s
+        self._expected_s = kept * self._expected_s + self._costs_s[streams - 1]

@@ -1,0 +1,83 @@
+"""Turns a voice's name into a reference. OpenAI's names get a speaker of their own the first time they are used."""
+
+import logging
+import threading
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from omnijax.errors import InputError
+from omnijax.references import References, WrappedClip
+from omnijax.voices import OPENAI_VOICES, Voice, VoiceStore, VoiceStoreError, voice_key
+
+logger = logging.getLogger(__name__)
+
+_AUDITION = "Good morning. I will read your words aloud, clearly and at an easy pace."
+_AUDITIONS = 3
+
+
+class Speakers:
+    """`audition(text, seed)` gives a WAV file in a speaker of the model's choice, or None if it stayed silent."""
+
+    def __init__(
+        self, store: VoiceStore, references: References, model_name: str, audition: Callable[[str, int], bytes | None]
+    ) -> None:
+        self.store, self._references, self._model_name, self._audition = store, references, model_name, audition
+        self._making = {name: threading.Lock() for name in OPENAI_VOICES}
+        self._unsaved: dict[str, tuple[Voice, bytes]] = {}
+
+    def knows(self, name: str | None) -> bool:
+        """Whether `reference` would answer at once."""
+        return _is_no_voice(name) or self._cached(name or "") is not None
+
+    def reference(self, name: str | None) -> tuple[np.ndarray, str | None] | None:
+        """Codes and transcript. None for "default", or if a speaker had to be made and the model would not speak."""
+        if name is None or _is_no_voice(name):
+            return None
+        if known := self._cached(name):
+            return known
+        if (key := voice_key(name)) in self._making:
+            with self._making[key]:
+                stored = self._stored_or_made(key)
+        elif (stored := self.store.read(name)) is None:
+            self.store.check_name(name)
+        if stored is None:
+            return None
+        voice, data = stored
+        clip = WrappedClip(voice.sha256, lambda: data, may_be_silent=voice.made_by is not None)
+        return self._references.codes(clip), voice.ref_text
+
+    def _cached(self, name: str) -> tuple[np.ndarray, str | None] | None:
+        voice = self.store.get(name)
+        if voice and self._suits(voice) and self._references.knows(clip := WrappedClip(voice.sha256, bytes)):
+            return self._references.codes(clip), voice.ref_text
+        return None
+
+    def _suits(self, voice: Voice) -> bool:
+        """The built-in voice has one speaker, which a real model should not inherit for all thirteen names."""
+        return voice.made_by != "demo" or self._model_name == "demo"
+
+    def _stored_or_made(self, name: str) -> tuple[Voice, bytes] | None:
+        stored = self.store.read(name)
+        if stored and self._suits(stored[0]):
+            return stored
+        if name in self._unsaved:
+            return self._unsaved[name]
+        seeds = (zlib.crc32(f"{name} {attempt}".encode()) for attempt in range(_AUDITIONS))
+        if (clip := next(filter(None, (self._audition(_AUDITION, seed) for seed in seeds)), None)) is None:
+            return None
+        voice = Voice(name=name, mime_type="audio/wav", made_by=self._model_name, sha256=f"unsaved {name}")
+        try:
+            # An upload, or another process, may have come first.
+            self.store.write(voice, clip, only_if_absent=stored is None)
+        except VoiceStoreError as error:
+            logger.warning("The voice %s will last only until the program ends: %s", name, error)
+            return self._unsaved.setdefault(name, (voice, clip))
+        return self.store.read(name)
+
+
+def _is_no_voice(name: str | None) -> bool:
+    if not isinstance(name, str | None):
+        raise InputError(f"voice must be a name, not {name!r:.60}; a clip goes in ref_audio", "voice")
+    return voice_key(name or "") in ("", "default")

@@ -1,0 +1,49 @@
+"""Writes when each sentence was spoken, as SRT or WebVTT."""
+
+import html
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from omnijax.errors import InputError
+from omnijax.files import replacing
+
+
+class Segment(NamedTuple):
+    """A piece of the text, and its place in the audio."""
+
+    text: str
+    start_s: float
+    end_s: float
+
+
+def subtitle_format_of(path: str | os.PathLike[str]) -> str:
+    """The format that a file's extension asks for."""
+    if (extension := Path(path).suffix.lower()[1:]) not in ("srt", "vtt"):
+        raise InputError(f"cannot tell a subtitle format from the name {os.fspath(path)!r}; end it in .srt or .vtt")
+    return extension
+
+
+def subtitles(segments: Iterable[Segment], subtitle_format: str, speed: float = 1) -> str:
+    """One cue for each segment that made a sound, timed for audio that is played at `speed`."""
+    vtt = subtitle_format == "vtt"
+
+    def clock(seconds: float) -> str:
+        minutes, ms = divmod(round(1000 * seconds / speed), 60_000)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{ms // 1000:02}{'.' if vtt else ','}{ms % 1000:03}"
+
+    cues = ["WEBVTT\n\n"] if vtt else []
+    for number, (text, start_s, end_s) in enumerate((s for s in segments if s.end_s > s.start_s), 1):
+        # On one line, and with no arrow, a text cannot end its cue or pass for a time.
+        line = " ".join(text.split())
+        line = html.escape(line, quote=False) if vtt else line.replace("-->", "→")
+        cues.append(f"{number}\n{clock(start_s)} --> {clock(end_s)}\n{line}\n\n")
+    return "".join(cues)
+
+
+def save_subtitles(segments: Iterable[Segment], path: str | os.PathLike[str], speed: float = 1) -> None:
+    """In the format that the name asks for, as UTF-8."""
+    text = subtitles(segments, subtitle_format_of(path), speed)
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -1,0 +1,181 @@
+"""Named voices on disk. Each keeps its original clip, so it works with any model.
+
+docs/voices.md describes the format. Whatever version a release wrote, every later release must open.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import time
+import unicodedata
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from omnijax.audio.reading import check_clip, decode_clip
+from omnijax.errors import InputError, OmnijaxError
+from omnijax.files import PARTIAL_SUFFIX, replacing
+from omnijax.options import is_text
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+MAX_VOICES, MAX_NAME_CHARS, MAX_NOTE_CHARS, MAX_CLIP_BYTES = 10_000, 100, 10_000, 60 << 20
+
+_LEAST_CLIP_S = 1.0
+_SUFFIX = ".voice"
+_ABANDONED_S = 3600
+
+
+class VoiceStoreError(OmnijaxError):
+    """A voice's file cannot be read or written."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Voice:
+    """All that is stored beside a clip."""
+
+    name: str
+    ref_text: str | None = None
+    description: str | None = None
+    consent: str | None = None
+    mime_type: str | None = None
+    made_by: str | None = None  # the model that spoke the clip; None for an upload
+    created_at: int = 0
+    file_size: int = 0
+    sha256: str = ""
+
+
+def default_folder() -> Path:
+    """Where voices are kept unless a folder is given."""
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return Path(os.environ.get("OMNIJAX_VOICES_DIR") or Path(data) / "omnijax" / "voices")
+
+
+def voice_key(name: str) -> str:
+    """Names that differ only in case, in Unicode form or in the space around them are one voice."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
+
+
+class VoiceStore:
+    """One file for each voice, replaced in one step and never cached, so several processes can share the folder."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = default_folder() if folder is None else Path(os.path.expanduser(folder))
+
+    def add(self, voice: Voice, clip: bytes) -> Voice:
+        """Checks everything, and only then stores the voice or replaces the one of that name."""
+        voice = dataclasses.replace(voice, name=_checked_name(voice.name))
+        for field in ("ref_text", "description", "consent", "mime_type"):
+            if (note := getattr(voice, field)) is not None and not (is_text(note) and len(note) <= MAX_NOTE_CHARS):
+                raise InputError(f"{field} must be valid text of at most {MAX_NOTE_CHARS} characters", field)
+        if len(clip) > MAX_CLIP_BYTES:
+            raise InputError(f"the clip is over {MAX_CLIP_BYTES >> 20} MiB; 3 to 30 s works best", "ref_audio")
+        check_clip(*decode_clip(clip), _LEAST_CLIP_S)
+        if not self._path(voice.name).exists() and len(self._paths()) >= MAX_VOICES:
+            raise InputError(f"there are {MAX_VOICES} voices already; delete one first", "name")
+        return self.write(voice, clip)
+
+    def write(self, voice: Voice, clip: bytes, *, only_if_absent: bool = False) -> Voice:
+        """Stores a voice unchecked."""
+        digest = hashlib.sha256(clip).hexdigest()
+        voice = dataclasses.replace(voice, created_at=int(time.time()), file_size=len(clip), sha256=digest)
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._sweep()
+            path = self._path(voice.name)
+            with replacing(path, only_if_absent=only_if_absent) as file, zipfile.ZipFile(file, "w") as archive:
+                archive.writestr("voice.json", json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(voice)}))
+                archive.writestr("clip", clip)
+        except OSError as error:
+            raise VoiceStoreError(f"cannot write to {self.folder}: {error.strerror}; see --voices-dir") from None
+        return voice
+
+    def get(self, name: str) -> Voice | None:
+        """A voice, without reading its clip."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), _opened(self._path(name)) as (voice, _):
+            return voice
+        return None
+
+    def read(self, name: str) -> tuple[Voice, bytes] | None:
+        """A voice with its clip."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), _opened(self._path(name)) as (voice, archive):
+            return voice, archive.read("clip")
+        return None
+
+    def check_name(self, name: str) -> None:
+        """Raises unless `name` can be spoken in: it is stored, or is one of OpenAI's, or stands for no voice."""
+        if voice_key(name) not in ("", "default", *OPENAI_VOICES) and self.get(name) is None:
+            raise InputError(
+                f"there is no voice called {name!r:.60}; add it, give a clip of it as ref_audio, "
+                f"or use one of {', '.join(OPENAI_VOICES)}",
+                "voice",
+            )
+
+    def delete(self, name: str) -> bool:
+        """False if there was no such voice."""
+        try:
+            self._path(name).unlink()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise VoiceStoreError(f"cannot delete from {self.folder}: {error.strerror}") from None
+        return True
+
+    def __iter__(self) -> Iterator[Voice]:
+        """Every voice that can be read, by name."""
+        voices = []
+        for path in self._paths():
+            try:
+                with contextlib.suppress(FileNotFoundError), _opened(path) as (voice, _):
+                    voices.append(voice)
+            except VoiceStoreError as error:
+                logger.warning("%s", error)
+        return iter(sorted(voices, key=lambda voice: voice_key(voice.name)))
+
+    def _path(self, name: str) -> Path:
+        """A name is never part of a path."""
+        return self.folder / (hashlib.sha256(voice_key(name).encode(errors="surrogatepass")).hexdigest()[:32] + _SUFFIX)
+
+    def _paths(self) -> list[Path]:
+        return list(self.folder.glob("?" * 32 + _SUFFIX))
+
+    def _sweep(self) -> None:
+        """Removes what writers that were killed have left."""
+        for path in self.folder.glob(f".*{_SUFFIX}.*{PARTIAL_SUFFIX}"):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_S:
+                    path.unlink()
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Voice, zipfile.ZipFile]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            fields = json.loads(archive.read("voice.json"))
+            if (version := fields.pop("version")) > FORMAT_VERSION:
+                raise VoiceStoreError(f"{path} has format version {version}, which needs a newer omnijax")
+            yield Voice(**fields), archive
+    except (FileNotFoundError, NotADirectoryError):
+        raise
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise VoiceStoreError(f"cannot read the voice in {path} ({error}); add it again") from None
+
+
+def _checked_name(name: str) -> str:
+    name = name.strip()
+    if not 0 < len(name) <= MAX_NAME_CHARS or any(unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") for c in name):
+        raise InputError(f"a voice's name must be 1 to {MAX_NAME_CHARS} characters on one line", "name")
+    # Clients put the name into a URL's path to delete the voice.
+    if name in (".", "..") or "/" in name or "\\" in name:
+        raise InputError("a voice's name cannot be . or .., or hold a slash or backslash", "name")
+    if voice_key(name) == "default":
+        raise InputError("the name default stands for no voice; choose another", "name")
+    return name

@@ -1,0 +1,142 @@
+"""Opens the files and URLs that the operator has allowed `ref_audio` to name, and nothing else."""
+
+import contextlib
+import http.client
+import os
+import stat
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from omnijax.errors import InputError
+from omnijax.serving import limits
+
+_PORTS = {"http": 80, "https": 443}
+
+
+class _Address(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    path: str
+    query: str
+
+
+class AllowList:
+    """`urls` holds hosts, with a port if it is not the usual one, and URLs under which everything is allowed."""
+
+    def __init__(self, paths: Iterable[str | os.PathLike[str]] = (), urls: Iterable[str] = ()) -> None:
+        self._folders = [Path(os.path.realpath(os.path.expanduser(path))) for path in paths]
+        for folder in self._folders:
+            if not folder.is_dir():
+                raise InputError(f"--allow-path {folder} is not a folder")
+        self._prefixes = []
+        for entry in urls:
+            for url in [entry] if "://" in entry else [f"{scheme}://{entry}" for scheme in _PORTS]:
+                if (prefix := _address(url)) is None or "*" in entry:
+                    raise InputError(f"--allow-url {entry!r} is neither a host nor an http or https URL")
+                self._prefixes.append(prefix)
+
+    def read(self, location: str) -> bytes:
+        """What is at a URL, a file: URI or an absolute path."""
+        if location[:8].lower().startswith(("http://", "https://")):
+            return self._fetch(location)
+        if location[:5].lower() == "file:":
+            location = urllib.request.url2pathname(location[5:].removeprefix("//localhost").removeprefix("//"))
+        return self._read_file(location)
+
+    def _read_file(self, name: str) -> bytes:
+        # The refusal is the same whether or not the file exists.
+        refusal = _error(
+            "ref_audio must be a data URL (data:audio/wav;base64,<the file in base64>), "
+            "or the absolute path of a file in a folder that the server allows with --allow-path"
+        )
+        try:
+            if not (self._folders and os.path.isabs(name) and self._holds(path := os.path.realpath(name))):
+                raise refusal
+            # Without O_NONBLOCK, opening a pipe would wait for a writer.
+            with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+                # A folder on the way may have become a link since the check.
+                if os.path.exists(link := f"/proc/self/fd/{file.fileno()}") and not self._holds(os.readlink(link)):
+                    raise refusal
+                if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+                    raise OSError(0, "it is not a plain file")
+                _check_size(status.st_size)
+                return file.read(limits.FETCH_BYTES)
+        except InputError:
+            raise
+        except ValueError:
+            raise refusal from None
+        except OSError as error:
+            raise _error(f"cannot read {name!r:.200}: {error.strerror}") from None
+
+    def _holds(self, real_path: str) -> bool:
+        return any(Path(real_path).is_relative_to(folder) for folder in self._folders)
+
+    def _allows(self, address: _Address) -> bool:
+        return any(
+            address[:3] == prefix[:3] and f"{address.path}/".startswith(prefix.path.rstrip("/") + "/")
+            for prefix in self._prefixes
+        )
+
+    def _fetch(self, url: str) -> bytes:
+        deadline, asked = time.monotonic() + limits.FETCH_S, url
+        for redirects in range(limits.REDIRECTS + 1):
+            if (address := _address(url)) is None or not self._allows(address):
+                subject = "redirects to an address that is" if redirects else "is"
+                raise _error(f"{asked!r:.200} {subject} not allowed by --allow-url; send the clip as a data URL")
+            try:
+                if isinstance(reply := _get(address, deadline), bytes):
+                    return reply
+                url = urllib.parse.urljoin(url, reply)
+            except (OSError, http.client.HTTPException, ValueError) as error:
+                raise _error(f"cannot fetch {asked!r:.200}: {error!s:.200}") from None
+        raise _error(f"{asked!r:.200} redirects more than {limits.REDIRECTS} times")
+
+
+def _address(url: str) -> _Address | None:
+    """None for a URL whose meaning two programs might disagree on."""
+    try:
+        parts = urllib.parse.urlsplit(url)
+        port = parts.port or _PORTS[parts.scheme]
+        path, query = (urllib.parse.quote(text, "%/:=&?+,;@!$'()*") for text in (parts.path, parts.query))
+    except (ValueError, KeyError):
+        return None
+    plain = urllib.parse.unquote(urllib.parse.unquote(path)).replace("\\", "/").replace(";", "/")
+    if not parts.hostname or "@" in parts.netloc or ".." in plain.split("/"):
+        return None
+    return _Address(parts.scheme, parts.hostname, port, path or "/", query)
+
+
+def _get(address: _Address, deadline: float) -> bytes | str:
+    """The body, or where the reply redirects to."""
+    kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
+    with contextlib.closing(kind(address.host, address.port, timeout=max(deadline - time.monotonic(), 0.01))) as link:
+        link.request("GET", address.path + "?" * bool(address.query) + address.query, headers={"User-Agent": "omnijax"})
+        with link.getresponse() as reply:
+            if reply.status in (301, 302, 303, 307, 308):
+                return reply.getheader("Location", "")
+            if reply.status != 200:
+                raise OSError(f"it answered {reply.status}")
+            _check_size(reply.length or 0)
+            body = bytearray()
+            while piece := reply.read1(1 << 20):
+                body += piece
+                _check_size(len(body))
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it took more than {limits.FETCH_S} s")
+            if reply.length:
+                raise OSError("its reply was cut short")
+            return bytes(body)
+
+
+def _check_size(size: int) -> None:
+    if size > limits.FETCH_BYTES:
+        raise _error(f"the clip is over {limits.FETCH_BYTES >> 20} MiB; 3 to 30 s works best")
+
+
+def _error(message: str) -> InputError:
+    return InputError(message, "ref_audio")

@@ -1,0 +1,102 @@
+"""POST /v1/audio/speech/batch: several texts in one call, each of which succeeds or fails alone."""
+
+import asyncio
+import base64
+import contextlib
+import functools
+import json
+import time
+
+import fastapi
+import pydantic
+
+from omnijax.audio.formats import MEDIA_TYPES
+from omnijax.errors import InputError
+from omnijax.serving import limits
+from omnijax.serving.errors import Failure
+from omnijax.serving.jobs import Job
+from omnijax.serving.replies import LiveResponse, Outlet, header_text
+from omnijax.serving.schema import SpeechFields, TextFields
+from omnijax.serving.service import Service
+
+_VOICE = ("voice", "ref_audio", "ref_audio_2")
+_DURATION = ("duration_seconds", "duration_frames")
+
+
+class BatchRequest(SpeechFields):
+    """The fields beside `items` are their defaults."""
+
+    items: list[TextFields] = pydantic.Field(min_length=1, max_length=limits.BATCH_ITEMS)
+
+    def filled(self, item: TextFields) -> TextFields:
+        """An item that has a voice of its own takes no part of the default voice; and likewise a duration."""
+        taken = {name for name in SpeechFields.model_fields if getattr(item, name) is None}
+        if any(getattr(item, name) for name in _VOICE):
+            taken -= {*_VOICE, "ref_text"}
+        if any(getattr(item, name) for name in _DURATION):
+            taken -= {*_DURATION}
+        return item.model_copy(update={name: getattr(self, name) for name in taken})
+
+
+def add_routes(app: fastapi.FastAPI, service: Service) -> None:
+    """The batch route."""
+
+    @app.post("/v1/audio/speech/batch")
+    async def batch(body: BatchRequest, request: fastapi.Request) -> fastapi.Response:
+        """Speaks each of `items`. The results are in order, with their audio in base64."""
+        service.check_model(body.model)
+        if any((fields.model_extra or {}).get("stream") for fields in (body, *body.items)):
+            raise InputError("a batch cannot stream; use /v1/audio/speech", "stream")
+        service.tts.engine.check_room(streamed=False)
+        return LiveResponse(functools.partial(_run, service, body, request.scope["request_id"]))
+
+
+async def _run(service: Service, body: BatchRequest, request_id: str, outlet: Outlet) -> None:
+    items = [body.filled(item) for item in body.items]
+    # A batch that asked for more slots than there are could fill the queue and refuse its own items.
+    turn = asyncio.Semaphore(service.tts.engine.scheduler.capacity)
+
+    async def speak(item: TextFields, item_id: str) -> Job | Failure:
+        try:
+            async with turn:
+                arrived, order = time.monotonic(), await service.order(item, service.compat.file_format)
+                pieces = await service.pieces(order.narrator, item.input)
+                with contextlib.ExitStack() as running:
+                    job = running.enter_context(Job.alone(service, order, pieces, item_id, arrived, streamed=False))
+                    await job.record()
+                    recorded.push(running.pop_all())
+            return job
+        except Exception as error:
+            return service.failed(item_id, error)
+
+    with contextlib.ExitStack() as recorded:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(speak(item, f"{request_id}.{index}")) for index, item in enumerate(items)]
+        results = [task.result() for task in tasks]
+        ignored = dict.fromkeys(name for fields in (body, *body.items) for name in fields.ignored)
+        outlet.headers = {"Content-Type": "application/json", "X-Ignored-Fields": header_text(ignored)}
+        failed = sum(isinstance(result, Failure) for result in results)
+        counts = {"total": len(items), "succeeded": len(items) - failed, "failed": failed}
+        await outlet.write(_unclosed(id=f"speech-batch-{request_id}", **counts) + b', "results": [')
+        for index, result in enumerate(results):
+            await _write_result(service, outlet, index, result, items[index])
+            await outlet.write(b"]}" if (last := index == len(items) - 1) else b", ", last=last)
+
+
+async def _write_result(service: Service, outlet: Outlet, index: int, result: Job | Failure, item: TextFields) -> None:
+    """A block at a time, since the audio may be too large for memory."""
+    if isinstance(result, Failure):
+        error = result.body if service.compat.batch_error_objects else result.message
+        return await outlet.write(_unclosed(index=index, status="error", error=error) + b"}")
+    order = result.order
+    fields = {"format": order.file_format, "media_type": MEDIA_TYPES[order.file_format], **vars(order.layout)}
+    fields["seed"] = order.narrator.seed if item.seed is None else item.seed
+    head = _unclosed(index=index, status="success", **fields, **result.outcome(item.subtitles))
+    await outlet.write(head + b', "audio_data": "')
+    async for block in result.blocks():
+        await outlet.write(base64.b64encode(block))
+    await outlet.write(b'"}')
+
+
+def _unclosed(**fields: object) -> bytes:
+    return json.dumps(fields)[:-1].encode()

@@ -1,0 +1,203 @@
+"""Carries speech from the engine's thread to the event loop, encodes it, and accounts for it."""
+
+import asyncio
+import logging
+import tempfile
+import time
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from omnijax.audio.writing import Writer
+from omnijax.narration import Event, Narration, Spoken, Tally
+from omnijax.serving.metrics import GAP_S
+from omnijax.serving.service import Order, Service
+from omnijax.text.subtitles import subtitles
+
+logger = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 3 << 18  # a multiple of 3, so that blocks in base64 can be joined
+_MEMORY_BYTES = 8 << 20  # a whole reply that is larger waits in a temporary file
+
+
+class Feed:
+    """A narration's events. It speaks one text after another, in one voice, until it fails or is cancelled."""
+
+    def __init__(self, service: Service, order: Order, *, streamed: bool) -> None:
+        self.order, self.streamed = order, streamed
+        self.error: Exception | None = None
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        self._events, loop = events, asyncio.get_running_loop()
+
+        def sink(event: Event) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        self.narration = Narration(service.tts.engine, order.narrator, sink, streamed=streamed)
+        self.narration.speed = order.speed
+
+    def fail(self, error: Exception) -> None:
+        """Gives up the texts that are still to come."""
+        self.narration.cancel()
+        self.error = self.error or error
+
+    async def next(self) -> np.ndarray | Spoken:
+        """After an error, every call raises it."""
+        if self.error is None:
+            if not isinstance(event := await self._events.get(), Exception):
+                return event
+            self.error = event
+        raise self.error
+
+
+class Job:
+    """One text of a feed. As a context, it is logged and counted however it ends."""
+
+    def __init__(self, service: Service, feed: Feed, request_id: str, arrived: float | None = None) -> None:
+        self._service, self.feed, self.order, self.id = service, feed, feed.order, request_id
+        self._arrived = arrived or time.monotonic()
+        self.tally = Tally(service.tts.sample_rate, self.order.narrator.seed)
+        self.abort_reason = "closed"
+        self.size = 0  # bytes of audio so far
+        self._owns_feed = self._ended = False
+        self._first_audio_s: float | None = None
+        self._dry_at = self._underrun_s = self._waited_s = 0.0
+        self._writer: Writer | None = None
+        self._file: Any = None
+
+    @classmethod
+    def alone(
+        cls, service: Service, order: Order, pieces: Sequence[str], request_id: str, arrived: float, *, streamed: bool
+    ) -> Self:
+        """Starts a text on a feed of its own, which ends with it."""
+        job = cls(service, Feed(service, order, streamed=streamed), request_id, arrived)
+        job._owns_feed = True
+        job.feed.narration.say(pieces)
+        return job
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self.abort("error" if isinstance(error, Exception) and error is self.feed.error else self.abort_reason)
+        if self._owns_feed:
+            self.feed.narration.cancel()
+        if self._writer and not (self._writer.is_trivial and self._file is None):
+            self._service.replies.submit(_close, self._writer, self._file)  # A thread may still be writing.
+
+    @property
+    def elapsed_s(self) -> float:
+        """Since the request arrived."""
+        return time.monotonic() - self._arrived
+
+    async def stream(self) -> AsyncGenerator[bytes]:
+        """The audio as it is made. The last piece, which may be empty, comes when `finished` is already true."""
+        writer = await self._open()
+        while True:
+            self._count(event := await self.feed.next())
+            if isinstance(event, np.ndarray):
+                if data := await self._encode(writer.write, event):
+                    yield data
+                self.feed.narration.taken(event)
+            elif event.last:
+                data = await self._encode(writer.finish)
+                self._succeed()
+                yield data
+                return
+
+    @property
+    def finished(self) -> bool:
+        """Whether all the audio has been made."""
+        return self._ended
+
+    async def record(self) -> None:
+        """Makes the whole file, for `blocks` to read."""
+        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115 (closed on leaving the context)
+        async for _ in self.stream():
+            pass
+        self.size = self._file.seek(0, 2)
+        self._file.seek(0)
+
+    async def blocks(self, size: int = _BLOCK_BYTES) -> AsyncGenerator[bytes]:
+        """The file that `record` made."""
+        for _ in range(0, self.size, size):
+            yield await self._service.replies.run(self._file.read, size)
+
+    def outcome(self, subtitle_format: str | None = None) -> dict[str, Any]:
+        """What a client is told at the end."""
+        tally, audio_rows = self.tally, self.tally.audio_rows
+        usage = {
+            "input_tokens": tally.prompt_rows,
+            "output_tokens": tally.num_frames,
+            "total_tokens": tally.prompt_rows + tally.num_frames,
+            "input_token_details": {"text_tokens": tally.prompt_rows - audio_rows, "audio_tokens": audio_rows},
+        }
+        cues = {"subtitles": subtitles(tally.segments, subtitle_format, self.order.speed)} if subtitle_format else {}
+        return {"finish_reason": tally.finish_reason, "usage": usage, **cues}
+
+    def abort(self, reason: str) -> None:
+        """Accounts for a text that will not be finished."""
+        if not self._ended:
+            self._ended = True
+            self._service.metrics.aborted(reason).inc()
+            logger.info("%s: %s after %.2f s of audio", self.id, reason, self.tally.seconds)
+
+    async def _open(self) -> Writer:
+        order, native = self.order, self._service.tts.layout
+
+        def make() -> Writer:
+            streamed = self._file is None
+            return Writer(
+                order.file_format, native, order.layout, streamed=streamed, speed=order.speed, into=self._file
+            )
+
+        plain = order.file_format in ("pcm", "wav") and order.layout == native and order.speed == 1
+        self._writer = make() if plain else await self._service.replies.run(make)
+        return self._writer
+
+    async def _encode(self, write: Any, *samples: np.ndarray) -> bytes:
+        assert self._writer is not None
+        inline = self._writer.is_trivial and self._file is None
+        data: bytes = write(*samples) if inline else await self._service.replies.run(write, *samples)
+        self.size += len(data)
+        return data
+
+    def _count(self, event: np.ndarray | Spoken) -> None:
+        self.tally.add(event)
+        if isinstance(event, Spoken):
+            self._waited_s += event.waited_s
+            if event.guard:
+                self._service.metrics.guarded(event.guard).inc()
+            return
+        now = self.elapsed_s
+        if self._first_audio_s is None:
+            self._first_audio_s = self._dry_at = now
+        self._underrun_s = max(self._underrun_s, now - self._dry_at)
+        self._dry_at = max(self._dry_at, now) + len(event) / self.tally.sample_rate / self.order.speed
+
+    def _succeed(self) -> None:
+        self._ended = True
+        metrics, tally, elapsed_s = self._service.metrics, self.tally, self.elapsed_s
+        metrics.succeeded(tally.finish_reason).inc()
+        metrics.prompt_tokens.inc(tally.prompt_rows)
+        metrics.generation_tokens.inc(tally.num_frames)
+        metrics.frames.inc(tally.num_samples)
+        metrics.latency.observe(elapsed_s)
+        metrics.queue_wait.observe(self._waited_s)
+        metrics.duration.observe(tally.seconds)
+        if tally.seconds:
+            metrics.real_time_factor.observe(elapsed_s / tally.seconds)
+        if self.feed.streamed:
+            metrics.completed.inc()
+        if self.feed.streamed and self._first_audio_s is not None:
+            metrics.first_audio.observe(self._first_audio_s)
+            metrics.underrun.observe(self._underrun_s)
+            metrics.continuous.inc(self._underrun_s <= GAP_S)
+        logger.info("%s: %s, %.2f s of audio in %.3f s", self.id, tally.finish_reason, tally.seconds, elapsed_s)
+
+
+def _close(writer: Writer, file: Any) -> None:
+    writer.close()
+    if file is not None:
+        file.close()

@@ -1,0 +1,71 @@
+"""Prometheus metrics, under the names that vllm-omni's dashboards read."""
+
+from collections.abc import Callable
+from typing import Any
+
+import prometheus_client as prometheus
+
+from omnijax.engine.engine import Engine
+
+GAP_S = 0.1
+"""A stream counts as continuous if its player never waited longer."""
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300)
+_UNDERRUN = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
+_RATIO = (0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.25, 1.5, 2, 5, 10)
+_STAGE = {"stage": "0", "replica": "0"}
+
+
+class Metrics:
+    """One server's. A counter that has a label of its own is a function of that label's value."""
+
+    def __init__(self, engine: Engine, model_name: str, prefix: str, count_sockets: Callable[[], int]) -> None:
+        self._registry, self._model_name, self._prefix = prometheus.CollectorRegistry(), model_name, prefix
+        prometheus.ProcessCollector(registry=self._registry)
+        scheduler, plan = engine.scheduler, engine.plan
+        gauges: dict[str, tuple[str, Callable[[], float]]] = {
+            "num_requests_running": ("Requests that hold a slot", lambda: len(scheduler.running)),
+            "num_requests_waiting": (
+                "Requests in the queue",
+                lambda: max(engine.num_requests - len(scheduler.running), 0),
+            ),
+            "stream_capacity": ("Streams that can play at once without gaps", lambda: scheduler.capacity),
+            "kv_cache_usage_perc": ("The share of pages in use", lambda: 1 - len(scheduler.free_pages) / plan.pages),
+            "num_sockets": ("Open WebSockets", count_sockets),
+        }
+        for name, (meaning, read) in gauges.items():
+            self._make(prometheus.Gauge, name, meaning).set_function(read)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS, **labels: str) -> Any:
+            return self._make(prometheus.Histogram, name, meaning, labels, buckets=buckets)
+
+        def counter(name: str, meaning: str, **labels: str) -> Any:
+            return self._make(prometheus.Counter, name, meaning, labels)
+
+        self.latency = histogram("e2e_request_latency_s", "From arrival to the last audio")
+        self.queue_wait = histogram("request_queue_wait_s", "Time spent waiting for a slot")
+        self.first_audio = histogram("audio_ttfp_s", "From arrival to the first audio of a stream", _SECONDS, **_STAGE)
+        self.duration = histogram("audio_duration_s", "Seconds of audio in a reply", _SECONDS, **_STAGE)
+        self.real_time_factor = histogram("audio_rtf", "Latency over duration", _RATIO, **_STAGE)
+        self.underrun = histogram("audio_underrun_s", "The longest wait of a stream's player", _UNDERRUN, **_STAGE)
+        self.prompt_tokens = counter("prompt_tokens", "Prompt rows")
+        self.generation_tokens = counter("generation_tokens", "Frames drawn")
+        self.frames = counter("audio_frames", "Samples of audio made", **_STAGE)
+        self.continuous = counter("audio_continuity_ok", "Streams with no gap", **_STAGE, threshold_ms="100")
+        self.completed = counter("speech_stream_completed", "Streams that were sent to their end")
+        self.succeeded = self._by("requests_success", "Texts spoken", "finished_reason", ("stop", "length"))
+        self.failed = self._by("requests_failed", "Errors", "reason", ("invalid", "overloaded", "error"))
+        self.aborted = self._by("speech_stream_aborted", "Texts given up", "reason", ("closed", "cancelled", "error"))
+        self.guarded = self._by("guard_stops", "Pieces that a guard cut off", "guard", ("runaway", "loop"))
+
+    def text(self) -> bytes:
+        """In Prometheus's text format."""
+        return prometheus.generate_latest(self._registry)
+
+    def _make(self, kind: Any, name: str, meaning: str, labels: dict[str, str] | None = None, **options: Any) -> Any:
+        labels = {"model_name": self._model_name, **(labels or {})}
+        return kind(self._prefix + name, meaning, list(labels), registry=self._registry, **options).labels(**labels)
+
+    def _by(self, name: str, meaning: str, label: str, values: tuple[str, ...]) -> Callable[[str], Any]:
+        family = prometheus.Counter(self._prefix + name, meaning, ["model_name", label], registry=self._registry)
+        return {value: family.labels(self._model_name, value) for value in values}.__getitem__

@@ -1,0 +1,61 @@
+"""An HTTP reply whose work is done while it is sent, and is dropped when the client hangs up."""
+
+import asyncio
+import urllib.parse
+from collections.abc import Awaitable, Callable, Iterable
+
+import fastapi
+from starlette.types import Receive, Scope, Send
+
+_MAX_HEADER_CHARS = 1000
+
+
+class Outlet:
+    """Headers go out with the first bytes, so until then a failure still gets an error status."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.headers: dict[str, object] = {}
+        self.started = False
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        """If the work ends without a last write, the connection is cut, so the reply cannot pass for whole."""
+        if not self.started:
+            self.started = True
+            headers = [(name.lower().encode(), str(x).encode()) for name, x in self.headers.items() if x != ""]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+class LiveResponse(fastapi.Response):
+    """Runs `work` in place of sending a body."""
+
+    def __init__(self, work: Callable[[Outlet], Awaitable[None]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Cancels the work when the client hangs up."""
+        hung_up = asyncio.timeout(None)
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            hung_up.reschedule(0)
+
+        try:
+            async with hung_up:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await self._work(Outlet(send))
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not hung_up.expired():
+                raise
+
+
+def header_text(parts: Iterable[str], separator: str = ", ") -> str:
+    """Percent-encodes a user's text, so that it cannot end a header or start another."""
+    text = separator.join(parts)[:_MAX_HEADER_CHARS]
+    return urllib.parse.quote(text, safe=" ,;:'", errors="replace")[:_MAX_HEADER_CHARS].strip()

@@ -1,0 +1,112 @@
+"""What the routes share: the model, the threads that keep slow work off the event loop, and the books."""
+
+import asyncio
+import collections
+import concurrent.futures
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from omnijax.api import TextToSpeech
+from omnijax.audio.formats import Layout
+from omnijax.errors import InputError
+from omnijax.narrator import Narrator
+from omnijax.references import Clip, WrappedClip
+from omnijax.serving.errors import EXPECTED_ERRORS, Failure, UnknownModelError, failure_of
+from omnijax.serving.metrics import Metrics
+from omnijax.serving.schema import OPENAI_MODELS, SpeechFields, data_of
+from omnijax.serving.settings import Settings
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_QUICK_TEXT_CHARS, _QUICK_REFERENCE_CHARS = 2000, 2 << 20  # each about a millisecond of work
+_REMEMBERED_OUTCOMES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """A request whose fields have been checked and whose references have been encoded."""
+
+    narrator: Narrator
+    file_format: str
+    layout: Layout
+    speed: float
+
+
+class Pool(concurrent.futures.ThreadPoolExecutor):
+    """Each kind of work has its own, so that a backlog of one holds up no other."""
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """If the caller is cancelled first, the work is never begun."""
+        return await asyncio.wrap_future(self.submit(work, *arguments))
+
+
+class Service:
+    """Serves `tts`, which requests may also call by `other_names`."""
+
+    def __init__(self, tts: TextToSpeech, other_names: tuple[str, ...], settings: Settings) -> None:
+        self.tts, self.settings, self.compat = tts, settings, settings.compat
+        self._names = (tts.name, *other_names, *OPENAI_MODELS)
+        self.sockets: set[Any] = set()
+        self.draining = False
+        self.outcomes: collections.OrderedDict[str, dict[str, Any]] = collections.OrderedDict()
+        self.metrics = Metrics(tts.engine, tts.name, self.compat.metrics_prefix, lambda: len(self.sockets))
+        self.clips, self.texts = Pool(4, "omnijax-clips"), Pool(2, "omnijax-texts")
+        self.replies = Pool(min(os.cpu_count() or 1, 16), "omnijax-replies")
+        self._fetching = Pool(16, "omnijax-fetching")
+
+    def check_model(self, name: str | None) -> None:
+        """Raises unless the name is left out or stands for the served model."""
+        if name and name not in self._names:
+            raise UnknownModelError(f"there is no model {name!r:.100} here; use {self.tts.name!r}", "model")
+
+    async def order(self, fields: SpeechFields, default_format: str) -> Order:
+        """Every busy thread takes turns at the GIL with the engine, so quick work is done here, in order of arrival."""
+        self.check_model(fields.model)
+        tts, file_format = self.tts, fields.response_format or default_format
+        layout, options = fields.layout(file_format, tts.layout, self.compat), fields.options(tts.frame_s)
+        if fields.ref_audio_2 and not fields.ref_audio:
+            raise InputError("ref_audio_2 is the second speaker, and needs ref_audio for the first", "ref_audio_2")
+        clips = [await self._clip(place) for place in (fields.ref_audio, fields.ref_audio_2) if place]
+        make = functools.partial(tts.narrator, list(clips), fields.voice_name, **options)
+        quick = all(map(self._is_known, clips)) if clips else tts.speakers.knows(fields.voice_name)
+        return Order(make() if quick else await self.clips.run(make), file_format, layout, fields.speed or 1)
+
+    async def pieces(self, narrator: Narrator, text: str) -> list[str]:
+        """The text of each prompt. A long text is cut up, and its first prompt tried, off the event loop."""
+        if len(text) + narrator.option_chars <= _QUICK_TEXT_CHARS:
+            return narrator.pieces(text)
+        return await self.texts.run(narrator.checked_pieces, text)
+
+    def remember(self, request_id: str, outcome: dict[str, Any]) -> None:
+        """Keeps how a stream ended, which its headers went out too early to say."""
+        self.outcomes[request_id] = outcome
+        self.outcomes.move_to_end(request_id)
+        if len(self.outcomes) > _REMEMBERED_OUTCOMES:
+            self.outcomes.popitem(last=False)
+
+    def failed(self, request_id: str, error: BaseException) -> Failure:
+        """Logs and counts an error, and returns what the client is to be told."""
+        failure = failure_of(error)
+        if failure.status == 500:
+            trace = None if isinstance(error, EXPECTED_ERRORS) else error
+            logger.error("%s: %d, %r", request_id, failure.status, str(error), exc_info=trace)
+            self.metrics.failed("error").inc()
+        elif failure.status not in (404, 405) or failure.param:
+            logger.info("%s: %d, %.300r", request_id, failure.status, failure.message)
+            self.metrics.failed("overloaded" if failure.status in (429, 503) else "invalid").inc()
+        return failure
+
+    async def _clip(self, place: str) -> Clip:
+        """A file or URL is read each time, since what is there may have changed."""
+        if place[:5].lower() == "data:":
+            return WrappedClip(place, functools.partial(data_of, place))
+        return await self._fetching.run(self.settings.allowed.read, place)
+
+    def _is_known(self, clip: Clip) -> bool:
+        small = isinstance(clip, WrappedClip) and len(clip.text) <= _QUICK_REFERENCE_CHARS
+        return small and isinstance(clip, WrappedClip) and self.tts.references.knows(clip)

@@ -1,0 +1,68 @@
+"""What an operator chooses at start-up."""
+
+import dataclasses
+from typing import Literal
+
+from omnijax.errors import InputError
+from omnijax.serving.allow_list import AllowList
+
+Granularity = Literal["none", "sentence", "clause"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compat:
+    """The defaults on which OpenAI's API and the other servers disagree. A request's own fields always win."""
+
+    file_format: str = "mp3"
+    pcm_rate: int | None = 24000  # None for the model's own
+    pcm_channels: int | None = 1
+    stream_alone: Literal["sse", "audio"] = "sse"  # what `stream: true` selects
+    lists_voice_names: bool = False  # and not objects
+    socket_format: str = "wav"
+    socket_granularity: Granularity = "sentence"
+    acknowledges_config: bool = False
+    batch_error_objects: bool = False  # and not strings
+    metrics_prefix: str = "omnijax:"
+
+
+COMPATS = {
+    "openai": Compat(),
+    "vllm-omni": Compat(
+        file_format="wav",
+        pcm_rate=None,
+        pcm_channels=None,
+        lists_voice_names=True,
+        socket_granularity="none",
+        metrics_prefix="vllm_omni:",
+    ),
+    "sglang-omni": Compat(
+        file_format="wav",
+        pcm_rate=None,
+        stream_alone="audio",
+        lists_voice_names=True,
+        socket_format="pcm",
+        acknowledges_config=True,
+        batch_error_objects=True,
+    ),
+}
+
+
+def compat_named(name: str) -> Compat:
+    """One of `COMPATS`."""
+    if name not in COMPATS:
+        raise InputError(f"--compat must be one of {', '.join(COMPATS)}, not {name!r}")
+    return COMPATS[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`origins` are the web sites whose pages may call the server."""
+
+    compat: Compat = COMPATS["openai"]
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+    allowed: AllowList = dataclasses.field(default_factory=AllowList)
+    origins: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not self.api_key.strip():
+            raise InputError("the API key is empty; give a key, or leave --api-key out to serve without one")

@@ -1,0 +1,221 @@
+"""The WebSocket /v1/audio/speech/stream: text goes in as it is written, and speech comes out sentence by sentence."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+from typing import Any
+
+import fastapi
+import pydantic
+
+from omnijax.errors import InputError
+from omnijax.serving import limits
+from omnijax.serving.errors import Failure
+from omnijax.serving.jobs import Feed, Job
+from omnijax.serving.schema import SpeechFields, Text
+from omnijax.serving.service import Service
+from omnijax.serving.settings import Granularity
+from omnijax.serving.sockets import POLICY_VIOLATION, RESTARTING, Session
+from omnijax.text import splitting
+
+_QUICK_CHARS = 2000
+
+
+class SessionConfig(SpeechFields):
+    """What session.config holds."""
+
+    stream_audio: bool | None = None
+    split_granularity: Granularity | None = None
+
+
+class _TextMessage(pydantic.BaseModel):
+    text: Text
+
+
+@dataclasses.dataclass
+class _Unit:
+    """A sentence, or whatever the granularity makes of the text."""
+
+    job: Job
+    text: str
+    place: dict[str, Any]  # its id and indices
+
+
+class TextSession(Session):
+    """Every unit is handed to the engine as soon as it is complete; the outbox keeps what is sent in order."""
+
+    def __init__(self, service: Service, socket: fastapi.WebSocket) -> None:
+        super().__init__(service, socket)
+        self.idle_limit_s = limits.FIRST_MESSAGE_S
+        self._feed: Feed | None = None
+        self._granularity: Granularity = "none"
+        self._text = ""  # not yet a whole unit
+        self._outbox: collections.deque[_Unit | dict[str, Any]] = collections.deque()
+        self._sender: asyncio.Task[None] | None = None
+        self._utterance = self._sentence = self._segment = self._committed = self._waiting_chars = 0
+
+    @property
+    def busy(self) -> bool:
+        """An utterance that has begun may be finished."""
+        return bool(self._outbox or self._in_utterance)
+
+    @property
+    def _in_utterance(self) -> bool:
+        return bool(self._text.strip()) or self._sentence > self._committed
+
+    async def handle(self, kind: str, message: dict[str, Any]) -> None:
+        """The first message must be session.config."""
+        if kind == "session.config":
+            await self._configure(message)
+        elif self._feed is None:
+            raise InputError("the first message must be session.config", "type")
+        elif kind == "input.cancel":
+            await self._cancel()
+        elif kind == "session.close":
+            # What has been asked for is still sent. A client that wants none of it closes the socket.
+            self._post({"type": kind})
+        elif len(self._outbox) >= limits.UNITS_PER_SOCKET:
+            raise InputError("too much is waiting to be sent on this socket; read it before sending more")
+        elif kind == "input.text":
+            await self._append(_TextMessage.model_validate(message).text)
+        elif kind == "input.commit":
+            await self._flush()
+            counts = {"segment_sentences": self._sentence - self._committed, "total_sentences": self._sentence}
+            self._post({"type": "input.committed", "session_id": self.id, "segment_index": self._segment, **counts})
+            self._segment, self._committed = self._segment + 1, self._sentence
+        elif kind == "input.done":
+            await self._flush()
+            self._post({"type": "session.done", **self._end_utterance()})
+            if self.service.draining:
+                self._post({"type": "session.close", "code": RESTARTING})
+        else:
+            known = "input.text, input.commit, input.done, input.cancel, session.config or session.close"
+            raise InputError(f"there is no message type {kind!r:.60}; use {known}", "type")
+
+    async def report(self, failure: Failure, message: dict[str, Any]) -> None:
+        """Only a bad first message ends the session."""
+        await self.send("error", **_error_fields(failure))
+        if self._feed is None:
+            await self.close(POLICY_VIOLATION, "the session was not configured")
+
+    async def stop(self, reason: str) -> None:
+        """Nothing that was posted is sent after this returns."""
+        for unit in self._outbox:
+            if isinstance(unit, _Unit):
+                unit.job.feed.narration.cancel()
+                unit.job.abort(reason)
+        if self._feed:
+            self._feed.narration.cancel()
+        if self._sender:
+            self._sender.cancel()
+            await asyncio.wait([self._sender])
+        self._outbox.clear()
+        self._sender, self._text, self._waiting_chars = None, "", 0
+
+    async def _configure(self, message: dict[str, Any]) -> None:
+        if self._in_utterance:
+            raise InputError("session.config must come between utterances; send input.done first", "type")
+        compat, nested = self.service.compat, isinstance(message.get("session"), dict)
+        config = SessionConfig.model_validate(message["session"] if nested else message)
+        if config.subtitles:
+            raise InputError("subtitles are not sent on a socket; each audio.done has its duration_s", "subtitles")
+        order = await self.service.order(config, "pcm" if config.stream_audio else compat.socket_format)
+        await self.service.texts.run(order.narrator.request, "")  # so that an option which cannot work is refused now
+        self._feed = Feed(self.service, order, streamed=bool(config.stream_audio))
+        self._granularity = config.split_granularity or compat.socket_granularity
+        self.idle_limit_s = limits.IDLE_S
+        if nested or compat.acknowledges_config:
+            chosen = {"stream_audio": self._feed.streamed, "split_granularity": self._granularity}
+            await self.send("session.configured", session_id=self.id, response_format=order.file_format, **chosen)
+
+    async def _append(self, text: str) -> None:
+        if self._waiting_chars + len(self._text) + len(text) > limits.TEXT_CHARS:
+            raise InputError(f"at most {limits.TEXT_CHARS} characters may wait to be spoken on a socket", "text")
+        self._text += text
+        if self._granularity == "none":
+            return
+        most, clauses = self.service.tts.requests.piece_length, self._granularity == "clause"
+
+        def split() -> tuple[list[str], str]:
+            return splitting.finished_units(self._text, most, clauses=clauses)
+
+        units, self._text = split() if len(self._text) <= _QUICK_CHARS else await self.service.texts.run(split)
+        for unit in units:
+            await self._say(unit)
+
+    async def _flush(self) -> None:
+        text, self._text = self._text.strip(), ""
+        if splitting.has_words(text) or (text and not self._sentence):
+            await self._say(text)
+
+    async def _say(self, text: str) -> None:
+        assert self._feed is not None
+        try:
+            pieces = await self.service.pieces(self._feed.order.narrator, text)
+            if self._feed.narration.ended:
+                self._feed = Feed(self.service, self._feed.order, streamed=self._feed.streamed)
+            self._feed.narration.say(pieces, follows=self._sentence > 0, fresh=self._sentence == 0)
+        except Exception as error:
+            return self._post({"type": "error", **_error_fields(self.service.failed(self.id, error)), "text": text})
+        unit_id = f"{self.id}.{self._utterance}.{self._sentence}"
+        place = {"id": unit_id, "utterance_index": self._utterance, "sentence_index": self._sentence}
+        self._post(_Unit(Job(self.service, self._feed, unit_id), text, place))
+        self._sentence += 1
+        self._waiting_chars += len(text)
+
+    async def _cancel(self) -> None:
+        await self.stop("cancelled")
+        await self.send("input.cancelled", **self._end_utterance())
+
+    def _end_utterance(self) -> dict[str, Any]:
+        ended = {"session_id": self.id, "utterance_index": self._utterance, "total_sentences": self._sentence}
+        self._utterance += 1
+        self._sentence = self._segment = self._committed = 0
+        return ended
+
+    def _post(self, item: _Unit | dict[str, Any]) -> None:
+        self._outbox.append(item)
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send_outbox())
+
+    async def _send_outbox(self) -> None:
+        while self._outbox:
+            if isinstance(item := self._outbox[0], _Unit):
+                await self._send_unit(item)
+                self._waiting_chars -= len(item.text)
+            elif (kind := item.pop("type")) == "session.close":
+                await self.close(**item)
+            else:
+                await self.send(kind, **item)
+            self._outbox.popleft()
+        self._sender = None
+
+    async def _send_unit(self, unit: _Unit) -> None:
+        job, order = unit.job, unit.job.order
+        layout = {"format": order.file_format, **vars(order.layout)}
+        await self.send("audio.start", **unit.place, sentence_text=unit.text, **layout)
+        try:
+            with job:
+                await self._send_audio(job)
+        except Exception as error:
+            job.feed.fail(error)
+            partial = {"partial_audio": True, "action": "discard"} if job.size else {}
+            await self.send("error", **_error_fields(self.service.failed(job.id, error)), **partial)
+            await self.send("audio.done", **unit.place, total_bytes=job.size, error=True)
+        else:
+            ending = {"duration_s": job.tally.seconds / order.speed, **job.outcome()}
+            await self.send("audio.done", **unit.place, total_bytes=job.size, error=False, **ending)
+
+    async def _send_audio(self, job: Job) -> None:
+        if not job.feed.streamed:
+            await job.record()
+        async with contextlib.aclosing(job.stream() if job.feed.streamed else job.blocks(limits.BODY_BYTES)) as audio:
+            async for data in audio:
+                if data:
+                    await self.send_bytes(data)
+
+
+def _error_fields(failure: Failure) -> dict[str, Any]:
+    fields = failure.body
+    return {"error_type": fields.pop("type"), **fields}

@@ -1,0 +1,68 @@
+"""Lists, stores and deletes voices, in replies that OpenAI's, vllm-omni's and sglang-omni's clients can all read."""
+
+from typing import Annotated, Any
+
+import fastapi
+
+from omnijax.errors import InputError
+from omnijax.serving.errors import error_object, json_response
+from omnijax.serving.service import Service
+from omnijax.voices import MAX_CLIP_BYTES, OPENAI_VOICES, Voice, voice_key
+
+Optional = Annotated[str | None, fastapi.Form()]
+
+
+def add_routes(app: fastapi.FastAPI, service: Service) -> None:
+    """The voice routes."""
+    speakers = service.tts.speakers
+
+    @app.get("/v1/audio/voices")
+    async def list_voices() -> fastapi.Response:
+        """Every name that `voice` takes, and the details of those that were uploaded."""
+        uploaded = await service.texts.run(lambda: [voice for voice in speakers.store if not voice.made_by])
+        names = {name: name for name in ("default", *OPENAI_VOICES)} | {voice_key(v.name): v.name for v in uploaded}
+        ordered = [names[key] for key in sorted(names)]
+        voices = ordered if service.compat.lists_voice_names else [{"id": name, "name": name} for name in ordered]
+        return json_response({"voices": voices, "uploaded_voices": [_details(voice) for voice in uploaded]})
+
+    @app.post("/v1/audio/voices")
+    async def add_voice(
+        name: Annotated[str, fastapi.Form()],
+        audio_sample: fastapi.UploadFile,
+        consent: Optional = None,
+        ref_text: Optional = None,
+        speaker_description: Optional = None,
+    ) -> fastapi.Response:
+        """Stores a clip under a name, or replaces the voice of that name."""
+        voice = Voice(
+            name=name,
+            ref_text=(ref_text or "").strip() or None,
+            description=speaker_description,
+            consent=consent,
+            mime_type=audio_sample.content_type,
+        )
+        try:
+            stored = await service.clips.run(
+                lambda: speakers.store.add(voice, audio_sample.file.read(MAX_CLIP_BYTES + 1))
+            )
+        except InputError as error:
+            fields = {"ref_audio": "audio_sample", "description": "speaker_description"}
+            raise InputError(str(error), fields.get(error.param or "", error.param)) from None
+        details = _details(stored)
+        openai = {"id": stored.name, "object": "audio.voice", "type": "audio_sample"}
+        return json_response({**openai, **details, "success": True, "voice": details})
+
+    @app.delete("/v1/audio/voices/{name}")
+    async def delete_voice(name: str) -> fastapi.Response:
+        """Deletes a voice and its clip."""
+        if not await service.texts.run(speakers.store.delete, name):
+            error = error_object(404, f"there is no stored voice called {name!r:.100}", "name", "voice_not_found")
+            return json_response({"success": False, "error": error}, 404)
+        openai = {"id": name, "object": "audio.voice.deleted", "deleted": True}
+        return json_response({**openai, "success": True, "message": f"Deleted the voice {name}"})
+
+
+def _details(voice: Voice) -> dict[str, Any]:
+    notes = {"ref_text": voice.ref_text, "speaker_description": voice.description}
+    always = {name: getattr(voice, name) for name in ("name", "consent", "created_at", "file_size", "mime_type")}
+    return always | {"embedding_source": "audio", "embedding_dim": None} | {k: v for k, v in notes.items() if v}
