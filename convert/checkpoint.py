@@ -33,6 +33,7 @@ class Checkpoint:
     headers: Mapping[str, bytes]  # the header of each weight file, which an export needs to rebuild it bit for bit
     tensors: Mapping[str, TensorInfo]
     read: Callable[[str], np.ndarray]
+    variant: str | None = None  # of a family whose config does not tell its members apart
 
     @functools.cached_property
     def config(self) -> Settings:
@@ -44,6 +45,12 @@ class Checkpoint:
         if name not in self.files:
             raise CheckpointError(f"{self.name} has no {name}")
         return self.files[name]
+
+    def tokenizer_file(self) -> Path:
+        """A SentencePiece model, a tokenizer.json, or else the vocab.json of a BPE."""
+        bpe = {"vocab.json", "merges.txt", "tokenizer_config.json"} <= self.files.keys()
+        names = ("tokenizer.model", "tokenizer.json", *["vocab.json"] * bpe)
+        return self.file(next((name for name in names if name in self.files), "tokenizer.json"))
 
     def optional_settings(self, name: str) -> Settings:
         """The contents of a JSON file; empty if there is no such file."""

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from omnijax.convert.checkpoint import Checkpoint
-from omnijax.convert.families import checked_pair, checked_table
-from omnijax.convert.sources import Source, open_model
+from omnijax.convert.families import checked_pair, checked_table, with_variant
+from omnijax.convert.sources import Source, open_source, with_codec
 from omnijax.convert.store import check_destination, write_store
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
@@ -18,16 +18,19 @@ def convert(
     destination: Source,
     codec: Source | None = None,
     progress: Callable[[int, int], None] | None = None,
+    variant: str | None = None,
 ) -> None:
     """Converts a talker with its codec, or a codec alone. `progress` is told the bytes done and the total."""
     folder = Path(os.path.expanduser(destination))
     check_destination(folder)
-    parts = open_model(source, codec, every_file=True)
+    parts = open_source(source, every_file=True)
     if "talker" in parts:
-        parts["talker"].file("tokenizer.json")
+        parts["talker"] = with_variant(parts["talker"], variant)
+        parts["talker"].tokenizer_file()
+        parts = with_codec(parts, source, codec, every_file=True)
         tables = dict(zip(("talker", "codec"), checked_pair(parts["talker"], parts["codec"]), strict=True))
-    elif codec is not None:
-        raise CheckpointError(f"{os.fspath(source)} is itself a codec, so it takes no --codec")
+    elif codec is not None or variant is not None:
+        raise CheckpointError(f"{os.fspath(source)} is itself a codec, so it takes no --codec or --variant")
     else:
         tables = {"codec": checked_table(parts["codec"])}
     parts = {role: _in_loading_order(part, tables[role]) for role, part in parts.items()}

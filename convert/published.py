@@ -6,10 +6,12 @@ from pathlib import Path, PurePosixPath
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.safetensors_file import SafetensorsFile
 from omnijax.convert.settings import Settings
+from omnijax.convert.torch_file import TorchFile
 from omnijax.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TORCH_WEIGHTS = "pytorch_model.bin"
 
 
 def list_files(folder: Path) -> dict[str, Path]:
@@ -24,7 +26,7 @@ def list_files(folder: Path) -> dict[str, Path]:
 
 
 def open_folder(folder: Path) -> Checkpoint:
-    """A folder with config.json and one safetensors file, or an index and its shards."""
+    """A folder with config.json and one safetensors file, an index and its shards, or pytorch_model.bin."""
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{folder} is not a model: it has no config.json")
     files = list_files(folder)
@@ -53,6 +55,10 @@ def open_hub(repo_id: str, needed_files: Callable[[Settings], tuple[str, ...]], 
 
 
 def _open(name: str, files: Mapping[str, Path], required: Callable[[str], Path]) -> Checkpoint:
+    if TORCH_WEIGHTS in files and not files.keys() & {WEIGHTS, INDEX}:
+        weights = TorchFile(files[TORCH_WEIGHTS])
+        others = {file: path for file, path in files.items() if file != TORCH_WEIGHTS}
+        return Checkpoint(name, others, {}, weights.tensors, weights.read)
     promised = Settings.read(files[INDEX]).section("weight_map").values if INDEX in files else {}
     for shard_name in promised.values():
         if not _is_inside(shard_name):

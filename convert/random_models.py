@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,9 @@ from omnijax.errors import InputError
 
 _POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
+Fixed = ArrayLike | Callable[[jax.Array], jax.Array]
+"""A parameter's value, to be broadcast to its shape; or a change to its random one."""
+
 
 class RandomModel(NamedTuple):
     """The configs of a talker and its codec."""
@@ -29,24 +32,37 @@ class RandomModel(NamedTuple):
     talker: Mapping[str, Any]
     codec: Mapping[str, Any]
     codec_projections: frozenset[str]
-    go_on: Mapping[str, ArrayLike]  # Random weights cannot tell when to stop. With these parameters they never do.
+    go_on: Mapping[str, Fixed]  # Random weights cannot tell when to stop. With these parameters they never do.
+    variant: str | None = None
 
+
+_NEVER_STOP: Mapping[str, Fixed] = {"depth.norm.bias": 0.1, "stop_head.weight": np.array([[0.05], [-0.05]])}
+_BLOCK_IDS = np.array([sizes.DELAY["audio_start_token_id"], sizes.DELAY["audio_assistant_gen_slot_token_id"]])
+# Every row carries one large feature, by which the text head opens a block of speech and stays in it.
+_STAY_IN_BLOCK: Mapping[str, Fixed] = {
+    "text_table": lambda table: table.at[:, 0].set(100),
+    "text_head": lambda head: head.at[_BLOCK_IDS, 0].set(10),
+}
+_NO_MARKS: Mapping[str, Fixed] = {"audio_heads": lambda heads: heads.at[:, sizes.REALTIME["audio_pad_token"] :].set(0)}
 
 RANDOM_MODELS = {
-    "local": RandomModel(
-        sizes.LOCAL,
-        sizes.CODEC_V2,
-        sizes.CODEC_V2_PROJECTIONS,
-        {"depth.norm.bias": 0.1, "stop_head.weight": np.array([[0.05], [-0.05]])},
+    "local": RandomModel(sizes.LOCAL, sizes.CODEC_V2, sizes.CODEC_V2_PROJECTIONS, _NEVER_STOP),
+    "nano": RandomModel(sizes.NANO, sizes.CODEC_NANO, frozenset(), _NEVER_STOP),
+    "realtime": RandomModel(sizes.REALTIME, sizes.CODEC_V1, frozenset(), _NO_MARKS),
+    "tts": RandomModel(sizes.DELAY, sizes.CODEC_V1, frozenset(), _STAY_IN_BLOCK, "tts_v1_5"),
+    "ttsd": RandomModel(sizes.DELAY_16, sizes.CODEC_V1, frozenset(), _STAY_IN_BLOCK, "ttsd"),
+    "sound-effect": RandomModel(sizes.DELAY_16, sizes.CODEC_V1, frozenset(), _STAY_IN_BLOCK, "sound_effect"),
+    "voice-generator": RandomModel(
+        sizes.VOICE_GENERATOR, sizes.CODEC_V1, frozenset(), _STAY_IN_BLOCK, "voice_generator"
     ),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class RandomTable(NameTable[Model]):
-    """A name table that reads nothing. A parameter in `fixed` takes that value, broadcast to its shape."""
+    """A name table that reads nothing."""
 
-    fixed: Mapping[str, ArrayLike] = dataclasses.field(default_factory=dict)
+    fixed: Mapping[str, Fixed] = dataclasses.field(default_factory=dict)
 
     def load(self, checkpoint: Checkpoint | None, dtype: DTypeLike) -> Model:
         model = self.abstract(dtype)
@@ -62,11 +78,11 @@ class RandomTable(NameTable[Model]):
         return model
 
     def _value(self, path: str, like: jax.ShapeDtypeStruct, pool: jax.Array) -> jax.Array:
-        if path in self.fixed:
-            return jnp.broadcast_to(jnp.asarray(self.fixed[path], like.dtype), like.shape)
+        if not callable(fixed := self.fixed.get(path, lambda value: value)):
+            return jnp.broadcast_to(jnp.asarray(fixed, like.dtype), like.shape)
         mean, spread = _distribution(path, like.shape[-1])
         index = jnp.arange(math.prod(like.shape), dtype=jnp.uint32) + np.uint32(zlib.crc32(path.encode()))
-        return (pool[index % _POOL_SIZE] * spread + mean).astype(like.dtype).reshape(like.shape)
+        return fixed((pool[index % _POOL_SIZE] * spread + mean).astype(like.dtype).reshape(like.shape))
 
 
 def random_tables(name: str) -> tuple[RandomTable, RandomTable]:
@@ -84,7 +100,8 @@ def write_talker_files(name: str, folder: Path) -> Checkpoint:
     contents = {"config.json": RANDOM_MODELS[name].talker, "tokenizer.json": sizes.WORD_TOKENIZER}
     for file, content in contents.items():
         (folder / file).write_text(json.dumps(content))
-    return Checkpoint(name, {file: folder / file for file in contents}, {}, {}, dict[str, np.ndarray]().__getitem__)
+    files, no_tensors = {file: folder / file for file in contents}, dict[str, np.ndarray]()
+    return Checkpoint(name, files, {}, {}, no_tensors.__getitem__, RANDOM_MODELS[name].variant)
 
 
 def _distribution(path: str, fan_in: int) -> tuple[float, float]:

@@ -38,6 +38,12 @@ class Settings:
             raise self.error(f"{keys[0]} must be at least {least}, not {value}")
         return value
 
+    def token(self, *keys: str, vocab_size: int, default: int | None = None) -> int:
+        """An id within a vocabulary."""
+        if (value := self.integer(*keys, default=default, least=0)) >= vocab_size:
+            raise self.error(f"{keys[0]} = {value} is outside the vocabulary of {vocab_size}")
+        return value
+
     def number(self, *keys: str, default: float | None = None) -> float:
         """A number, which must be there unless it has a default."""
         return float(self._typed(keys, default, int | float, "a number"))
@@ -62,8 +68,12 @@ class Settings:
     def rope_base(self) -> float:
         """The base of unscaled rotary positions, in either of the places where transformers writes it."""
         for key in ("rope_parameters", "rope_scaling"):
+            section = self.section(key, optional=True)
             for kind in ("rope_type", "type"):
-                self.section(key, optional=True).choice(kind, "default")
+                if section.get(kind) == "linear":  # which, with a factor of 1, scales nothing
+                    section.choice("factor", 1)
+                else:
+                    section.choice(kind, "default")
         nested = self.section("rope_parameters", optional=True)
         return (nested if nested.get("rope_theta") else self).number("rope_theta")
 

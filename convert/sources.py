@@ -15,10 +15,16 @@ Source = str | os.PathLike[str]
 ALIASES = {
     "demo": str(Path(__file__).absolute().parent.parent / "demo"),
     "local": "OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5",
+    "nano": "OpenMOSS-Team/MOSS-TTS-Nano-100M",
+    "realtime": "OpenMOSS-Team/MOSS-TTS-Realtime",
+    "tts": "OpenMOSS-Team/MOSS-TTS-v1.5",
+    "ttsd": "OpenMOSS-Team/MOSS-TTSD-v1.0",
+    "sound-effect": "OpenMOSS-Team/MOSS-SoundEffect",
+    "voice-generator": "OpenMOSS-Team/MOSS-VoiceGenerator",
 }
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_CODEC_KEY = "audio_tokenizer_name_or_path"
+_CODEC_KEYS = ("audio_tokenizer_name_or_path", "audio_tokenizer_pretrained_name_or_path")
 
 
 def open_source(source: Source, *, every_file: bool = False) -> dict[str, Checkpoint]:
@@ -40,7 +46,14 @@ def open_source(source: Source, *, every_file: bool = False) -> dict[str, Checkp
 
 def open_model(source: Source, codec: Source | None = None, *, every_file: bool = False) -> dict[str, Checkpoint]:
     """Like `open_source`, but a talker comes with its codec: `codec` if given, else the one that it names."""
-    parts = open_source(source, every_file=every_file)
+    return with_codec(open_source(source, every_file=every_file), source, codec, every_file=every_file)
+
+
+def with_codec(
+    parts: dict[str, Checkpoint], source: Source, codec: Source | None = None, *, every_file: bool = False
+) -> dict[str, Checkpoint]:
+    """Completes what `open_source` gave for `source`."""
+    parts = dict(parts)
     if "talker" in parts and (codec is not None or "codec" not in parts):
         codec = _named_codec(parts["talker"]) if codec is None else codec
         try:
@@ -62,7 +75,9 @@ def _named_codec(talker: Checkpoint) -> Source:
     places = [processor, talker.config]
     if isinstance(processor.get("audio_tokenizer"), dict):
         places.insert(0, processor.section("audio_tokenizer"))
-    name = str(next(filter(None, (place.get(_CODEC_KEY) for place in places)), family_of(talker.config).default_codec))
+    name = str(
+        next(filter(None, (place.get(*_CODEC_KEYS) for place in places)), family_of(talker.config).default_codec)
+    )
     beside = talker.file("config.json").parent / name
     if beside.is_dir():
         return beside

@@ -88,7 +88,8 @@ def _write_part(folder: Path, checkpoint: Checkpoint, advance: Callable[[int], N
         shards.append({name: [DTYPE_NAMES[info.dtype], info.shape] for name, info in shard.items()})
         advance(sum(info.num_bytes for info in shard.values()))
     headers = {name: header.decode() for name, header in checkpoint.headers.items()}
-    return {"files": list(checkpoint.files), "headers": headers, "shards": shards}
+    variant = {"variant": checkpoint.variant} if checkpoint.variant else {}
+    return {"files": list(checkpoint.files), "headers": headers, "shards": shards, **variant}
 
 
 def _split_into_shards(tensors: Mapping[str, TensorInfo]) -> Iterable[dict[str, TensorInfo]]:
@@ -119,6 +120,7 @@ def _open_part(folder: Path, entry: Mapping[str, Any]) -> Checkpoint:
             for name, (dtype, shape) in shard.items()
         },
         read=_ShardReader(folder.resolve(), entry["shards"]).read,
+        variant=entry.get("variant"),
     )
 
 

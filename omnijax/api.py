@@ -1,7 +1,6 @@
 """The objects that `omnijax.load` and `omnijax.load_talker` return."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import os
@@ -12,21 +11,24 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from omnijax.audio.reading import to_float
 from omnijax.audio.writing import Layout, Writer, writing_file
+from omnijax.conversation import Conversation, collect, is_in_parts, narrating
 from omnijax.engine.codec import Codec, checked_codes
 from omnijax.engine.engine import Engine
-from omnijax.engine.request import FinishReason, Generation, Request
+from omnijax.engine.request import Generation, Request
 from omnijax.errors import InputError
+from omnijax.live_text import LiveText
 from omnijax.models.interfaces import TalkerModel
-from omnijax.narration import LOOKAHEAD_S, Event, Narration, Spoken, Tally
+from omnijax.narration import Spoken, Tally
 from omnijax.narrator import Narrator
 from omnijax.options import Options, checked_options
-from omnijax.prompting import RequestMaker
+from omnijax.prompting import RequestMaker, check_unicode
 from omnijax.references import Clip, References
 from omnijax.speakers import Speakers
-from omnijax.text.subtitles import Segment, save_subtitles
-from omnijax.voices import VoiceStore
+from omnijax.speech import Speech
+from omnijax.voices import OPENAI_VOICES, VoiceStore, voice_key
+
+__all__ = ["RefAudio", "Speech", "Talker", "TextToSpeech"]
 
 logger = logging.getLogger(__name__)
 
@@ -36,27 +38,6 @@ RefAudio = Clip | list[Clip | None] | None
 _AUDITION_FRAMES = 125
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Speech:
-    """A finished utterance. `finish_reason` is "length" if it was cut off."""
-
-    audio: np.ndarray  # float32 [channels, samples]
-    sample_rate: int
-    frames: np.ndarray  # int32 [frames, Q]
-    finish_reason: FinishReason
-    seed: int
-    segments: Sequence[Segment] = ()  # the text and times of each prompt
-
-    def save(self, path: str | os.PathLike[str], speed: float | None = None) -> None:
-        """Writes .wav, .mp3, .flac, .opus, .aac or .pcm, as the name asks. `speed` keeps the pitch."""
-        with writing_file(path, Layout(self.sample_rate, len(self.audio)), speed) as writer:
-            writer.write(self.audio.T)
-
-    def save_subtitles(self, path: str | os.PathLike[str], speed: float = 1) -> None:
-        """Writes .srt or .vtt. With `split="sentence"`, each sentence has a cue."""
-        save_subtitles(self.segments, path, speed)
-
-
 class Talker:
     """Text to frames, with no codec."""
 
@@ -64,14 +45,21 @@ class Talker:
         self.model, self.requests, self.engine = model, requests, engine
 
     def generate(
-        self, text: str, ref_codes: ArrayLike | Sequence[ArrayLike | None] | None = None, **options: Unpack[Options]
+        self,
+        text: str | Iterable[str] | None = None,
+        ref_codes: ArrayLike | Sequence[ArrayLike | None] | None = None,
+        **options: Unpack[Options],
     ) -> Generation:
-        """One prompt, with the text as given. `ref_codes` is [frames, Q], or a list with one (or None) a speaker."""
-        widths = range(self.model.num_codebooks, self.model.num_codebooks + 1)
-        references = [checked_codes(c, widths, self.model.codebook_size, "ref_codes") for c in _speakers(ref_codes)]
-        request, inbox = self.requests.make(text, references, options), queue.SimpleQueue[Any]()
+        """One prompt, with the text as given. `ref_codes` is [frames, Q], or a list with one (or None) a speaker.
+
+        A text in parts is tokenised as `TextToSpeech.stream` would. Only a sound effect may have none.
+        """
+        widths, size = range(self.model.num_codebooks, self.model.num_codebooks + 1), self.model.codebook_size
+        references = [x if x is None else checked_codes(x, widths, size, "ref_codes") for x in _speakers(ref_codes)]
+        request = self.requests.make(self._whole(text, options), references, options)
         for notice in request.notices:
             logger.warning(notice)
+        inbox = queue.SimpleQueue[Any]()
         stream = self.engine.submit(request, inbox.put, streamed=False)
         try:
             if isinstance(result := inbox.get(), Exception):
@@ -79,6 +67,19 @@ class Talker:
             return result
         finally:
             stream.cancel()
+
+    def _whole(self, text: str | Iterable[str] | None, options: Options) -> Any:
+        if not is_in_parts(text):
+            return text
+        if not self.requests.live_prompts:
+            return "".join(text)
+        live = LiveText(self.requests.live_prompts, options, math.inf)
+        for part in text:
+            check_unicode(part)
+            live.write(part)
+        live.end()
+        live.piece.feed.is_open = False
+        return live.piece
 
 
 class TextToSpeech:
@@ -104,10 +105,10 @@ class TextToSpeech:
         if isinstance(texts, str):
             raise InputError("speak_many takes a list of texts; use speak for one", "text")
         references, options = self._voiced(ref_audio, voice, options)
-        narrators = [(Narrator(self.requests, references, options, self.frame_s), text) for text in texts]
+        calls = [(Narrator(self.requests, references, options, self.frame_s), text) for text in texts]
         with contextlib.ExitStack() as stack:
-            running = [stack.enter_context(self._narrating(*pair, lookahead_s=math.inf)) for pair in narrators]
-            return [self._collect(events, pair[0].seed) for events, pair in zip(running, narrators, strict=True)]
+            running = [stack.enter_context(narrating(self.engine, *call, lookahead_s=math.inf)) for call in calls]
+            return [collect(events, self.layout, call[0].seed) for events, call in zip(running, calls, strict=True)]
 
     def stream(
         self,
@@ -118,17 +119,16 @@ class TextToSpeech:
     ) -> Iterator[np.ndarray]:
         """Yields float32 [channels, samples] as it is made. Closing the iterator frees its slot.
 
-        Pieces of text are joined first, since the whole text goes into the prompt.
+        Realtime speaks a text in parts while they come, and reads them on a thread of its own. Other models join them.
         """
-        whole = "".join(text) if isinstance(text, Iterable) else text
+        return self.conversation(ref_audio, voice, **options).stream(text)
+
+    def conversation(
+        self, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]
+    ) -> Conversation:
+        """Speaks one turn after another in one voice. Realtime also remembers them, and hears the user's."""
         narrator = self.narrator(ref_audio, voice, **options)
-        narrator.checked_pieces(whole)  # Bad input raises here, and not at the first chunk.
-
-        def chunks() -> Iterator[np.ndarray]:
-            with self._narrating(narrator, whole, streamed=True) as events:
-                yield from (_planar(event) for event in events if isinstance(event, np.ndarray))
-
-        return chunks()
+        return Conversation(self.engine, self.requests, self.references, narrator, self.layout)
 
     def speak_to_file(
         self,
@@ -144,7 +144,7 @@ class TextToSpeech:
         """Like `speak` and `save`, without holding the audio in memory. `progress` is told of each piece spoken."""
         narrator = self.narrator(ref_audio, voice, **options)
         tally = Tally(self.sample_rate, narrator.seed)
-        with writing_file(path, self.layout, speed) as writer, self._narrating(narrator, text) as events:
+        with writing_file(path, self.layout, speed) as writer, narrating(self.engine, narrator, text) as events:
             for event in events:
                 tally.add(event)
                 if isinstance(event, np.ndarray):
@@ -171,63 +171,39 @@ class TextToSpeech:
             self.codec.capture_encoder()
         self.codec.encode(np.zeros((self.channels, self.codec.hop), np.float32))
 
-    def _voiced(self, ref_audio: RefAudio, voice: str | None, options: Options) -> tuple[list[np.ndarray], Options]:
-        options = checked_options(options)  # before the wait for the encoder
-        if clips := [clip for clip in (ref_audio if isinstance(ref_audio, list) else [ref_audio]) if clip is not None]:
-            return [self.references.codes(clip) for clip in clips], options
+    def _voiced(self, ref_audio: RefAudio, voice: str | None, options: Options) -> tuple[list, Options]:
+        options, prompts = checked_options(options), self.requests.prompts
+        self.requests.check_options(options)  # before the wait for the encoder
+        speakers = ref_audio if isinstance(ref_audio, list) else [ref_audio]
+        if clips := [clip for clip in speakers if clip is not None]:
+            self.requests.check_speakers(len(clips))
+            references = [None if clip is None else self.references.codes(clip) for clip in speakers]
+            if (
+                prompts.is_dialogue
+                and len(clips) > 1
+                and options.get("ref_text")
+                and options.get("ref_mode") != "clone"
+            ):
+                options = {"prefix_codes": self.references.joined(clips), **options}
+            return references, options
+        if not prompts.speakers:
+            # OpenAI's clients must send one of its names.
+            if voice_key(str(voice or "")) not in ("", "default", *OPENAI_VOICES):
+                raise InputError("this model takes no reference clip, and so no stored voice", "voice")
+            return [], options
         if (stored := self.speakers.reference(voice)) is None:
             return [], options
         codes, transcript = stored
-        return [codes], {"ref_text": transcript, **options}
+        return [codes], {"ref_text": transcript, **options} if "ref_text" in prompts.takes else options
 
     def _audition(self, text: str, seed: int) -> bytes | None:
         audio = self.speak(text, seed=seed, split="none", max_frames=_AUDITION_FRAMES).audio
         writer = Writer("wav", self.layout, self.layout, streamed=False)
         return writer.write(audio.T, last=True) if audio.size else None
 
-    @contextlib.contextmanager
-    def _narrating(
-        self, narrator: Narrator, text: str, *, streamed: bool = False, lookahead_s: float = LOOKAHEAD_S
-    ) -> Iterator[Iterator[np.ndarray | Spoken]]:
-        """Starts a text and gives its events. Leaving early, by an error or Ctrl-C too, cancels it."""
-        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        narration, pieces = Narration(self.engine, narrator, inbox.put, streamed=streamed), narrator.pieces(text)
-        narration.lookahead_s = lookahead_s
-        for notice in narrator.notices(text):
-            logger.warning(notice)
-
-        def events() -> Iterator[np.ndarray | Spoken]:
-            while not isinstance(event := inbox.get(), Exception):
-                yield event
-                if isinstance(event, np.ndarray):
-                    narration.taken(event)
-                elif event.last:
-                    return
-            raise event
-
-        try:
-            narration.say(pieces)
-            yield events()
-        finally:
-            narration.cancel()
-
-    def _collect(self, events: Iterator[np.ndarray | Spoken], seed: int) -> Speech:
-        tally, chunks, frames = Tally(self.sample_rate, seed), [np.zeros((self.channels, 0), np.float32)], []
-        for event in events:
-            tally.add(event)
-            if isinstance(event, np.ndarray):
-                chunks.append(_planar(event))
-            else:
-                frames.append(event.frames)
-        return Speech(np.hstack(chunks), self.sample_rate, np.vstack(frames), tally.finish_reason, seed, tally.segments)
-
-
-def _planar(samples: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(to_float(samples).T)
-
 
 def _speakers(ref_codes: ArrayLike | Sequence[ArrayLike | None] | None) -> list:
     """Tells a list of references from one reference written as nested lists."""
     if isinstance(ref_codes, list | tuple) and all(x is None or not len(x) or np.ndim(x[0]) for x in ref_codes):
-        return [codes for codes in ref_codes if codes is not None]
+        return list(ref_codes)
     return [] if ref_codes is None else [ref_codes]

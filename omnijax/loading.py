@@ -12,14 +12,14 @@ from jax.typing import DTypeLike
 from omnijax import runtime
 from omnijax.api import Talker, TextToSpeech
 from omnijax.convert.checkpoint import Checkpoint
-from omnijax.convert.families import checked_pair, checked_table
+from omnijax.convert.families import checked_pair, checked_table, with_variant
 from omnijax.convert.random_models import random_tables, write_talker_files
-from omnijax.convert.sources import Source, open_model, open_source, part_of
+from omnijax.convert.sources import Source, open_model, open_source, part_of, with_codec
 from omnijax.convert.table import NameTable
 from omnijax.engine.codec import Codec
 from omnijax.engine.device import Device
 from omnijax.engine.engine import Engine
-from omnijax.engine.plan import Plan, make_plan
+from omnijax.engine.plan import Plan, is_small, make_plan
 from omnijax.errors import CheckpointError, InputError
 from omnijax.models.fp8 import quantize_layers
 from omnijax.models.interfaces import TalkerModel
@@ -27,13 +27,14 @@ from omnijax.options import checked_options
 from omnijax.pallas_kernels.dispatch import current_implementation, why_no_kernels
 from omnijax.prompting import RequestMaker
 from omnijax.text.families import PROMPT_BUILDERS
-from omnijax.text.tokenizer import Tokenizer
+from omnijax.text.tokenizer import open_tokenizer
 from omnijax.voices import VoiceStore
 
 logger = logging.getLogger(__name__)
 
 _KERNEL_NAMES = {"mosaic": "Mosaic GPU kernels", "portable": "portable Mosaic GPU kernels", "reference": "plain JAX"}
 _CPU_STREAMS, _GPU_STREAMS, _GPU_SERVER_STREAMS = 8, 32, 256
+_CPU_STREAMS_OF_A_LARGE_TALKER = 2
 
 
 def load(
@@ -45,25 +46,32 @@ def load(
     for_server: bool = False,
     quantize: str | None = None,
     voices_dir: str | os.PathLike[str] | None = None,
+    variant: str | None = None,
 ) -> TextToSpeech:
     """Loads a talker and its codec. Programs compile as they are first used, and stay in a cache on disk.
 
     Args:
-        model: An alias ("demo", "local"), a hub id, or a published or converted folder. "demo" by default.
+        model: An alias (see docs/models.md), a hub id, or a published or converted folder. "demo" by default.
         codec: The same, in place of the codec that the model names.
         dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
-        max_streams: How many requests run at once. By default as many as fit, up to 8 on a CPU and 32 on a GPU.
+        max_streams: How many requests run at once. By default as many as fit, up to 32 on a GPU and 2 on a
+            CPU (8 for the built-in voice).
         for_server: Raises that 32 to 256, and has the device round the audio to 16 bits. `warm_up` then
             captures the steps as CUDA graphs, and nothing else in the process may use the GPU while it does.
         quantize: "fp8" runs the backbone's matrix products in 8-bit floats: faster, smaller and less exact.
         voices_dir: The folder of named voices. By default ~/.local/share/omnijax/voices.
+        variant: Which Delay model this is, where its files do not tell: "tts", "tts_v1_5", "ttsd", "sound_effect"
+            or "voice_generator".
     """
     if model is None:
         model = "demo"
-        logger.warning("Using the small built-in demo voice. For MOSS-TTS, choose the model `local` (-m local).")
+        logger.warning(
+            "Using the small built-in demo voice. For MOSS-TTS, choose a model: -m local on a GPU, -m nano on a CPU."
+        )
     dtype = runtime.resolve_dtype(dtype)
-    parts = open_model(model, codec)
-    talker_files, codec_files = part_of(parts, "talker", model), parts["codec"]
+    parts = open_source(model)
+    talker_files = with_variant(part_of(parts, "talker", model), variant)
+    codec_files = with_codec(parts, model, codec)["codec"]
     tables = checked_pair(talker_files, codec_files)
     tts = _assemble(_served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
     tts.speakers.store = VoiceStore(voices_dir)
@@ -101,7 +109,7 @@ def _assemble(
         talker_table.abstract(dtype),
         codec_table.abstract(dtype),
         runtime.free_bytes(),
-        max_streams=_streams(max_streams, _GPU_SERVER_STREAMS if for_server else _GPU_STREAMS),
+        max_streams=_streams(max_streams, _default_streams(talker_table.abstract(dtype), for_server)),
         gpu=runtime.on_gpu(),
         exact=max_streams is not None,
     )
@@ -111,8 +119,7 @@ def _assemble(
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         loading_codec = pool.submit(codec_table.load, codec_files, dtype)
         talker, codec_model = talker_table.load(talker_files, dtype), loading_codec.result()
-    if quantize:
-        quantize_layers(talker.backbone)
+    _rearrange(talker, quantize)
     graphs = for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
     if graphs:
         codec_model.prepare_for_graphs()
@@ -121,20 +128,24 @@ def _assemble(
 
 
 def load_talker(
-    path: Source, dtype: DTypeLike | None = "float32", *, max_streams: int = 1, quantize: str | None = None
+    path: Source,
+    dtype: DTypeLike | None = "float32",
+    *,
+    max_streams: int = 1,
+    quantize: str | None = None,
+    variant: str | None = None,
 ) -> Talker:
     """Loads a talker alone. Its codec is neither opened nor downloaded."""
     dtype = runtime.resolve_dtype(dtype)
     _check_quantize(quantize)
-    files = part_of(open_source(path), "talker", path)
+    files = with_variant(part_of(open_source(path), "talker", path), variant)
     table = checked_table(files)
     streams = _streams(max_streams, 1)
     plan = make_plan(table.abstract(dtype), None, runtime.free_bytes(), max_streams=streams, gpu=runtime.on_gpu())
     requests = _request_maker(files, table.abstract(dtype), plan)
     runtime.enable_compilation_cache()
     model = table.load(files, dtype)
-    if quantize:
-        quantize_layers(model.backbone)
+    _rearrange(model, quantize)
     return Talker(model, requests, Engine(Device(model, None, plan)))
 
 
@@ -146,9 +157,23 @@ def load_codec(path: Source, dtype: DTypeLike | None = "float32") -> Codec:
     return Codec(checked_table(files).load(files, dtype))
 
 
-def _streams(asked: int | None, on_a_gpu: int) -> int:
+def _rearrange(talker: TalkerModel, quantize: str | None) -> None:
+    if quantize:
+        quantize_layers(talker.backbone)
+    elif not runtime.on_gpu():
+        talker.prepare_for_cpu()
+        runtime.release_host_memory()
+
+
+def _default_streams(talker: TalkerModel, for_server: bool) -> int:
+    if runtime.on_gpu():
+        return _GPU_SERVER_STREAMS if for_server else _GPU_STREAMS
+    return _CPU_STREAMS if is_small(talker) else _CPU_STREAMS_OF_A_LARGE_TALKER
+
+
+def _streams(asked: int | None, default: int) -> int:
     if asked is None:
-        return on_a_gpu if runtime.on_gpu() else _CPU_STREAMS
+        return default
     if not isinstance(asked, int) or asked < 1:
         raise InputError(f"max_streams must be a whole number, 1 or more, not {asked!r}", "max_streams")
     return asked
@@ -163,16 +188,16 @@ def _check_quantize(quantize: str | None) -> None:
 
 
 def _request_maker(files: Checkpoint, model: TalkerModel, plan: Plan) -> RequestMaker:
-    tokenizer = Tokenizer(files.file("tokenizer.json"))
+    tokenizer = open_tokenizer(files.tokenizer_file())
     generation = files.optional_settings("generation_config.json")
     names = ("temperature", "top_k", "top_p", "repetition_penalty")
     try:
-        prompts = PROMPT_BUILDERS[files.config.get("model_type")](model, tokenizer)
+        prompts = PROMPT_BUILDERS[files.variant or files.config.get("model_type")](model, tokenizer)
         defaults = checked_options({name: generation.get(f"audio_{name}") for name in names})
     except ValueError as error:
         raise CheckpointError(f"{files.name}: {error}") from None
     max_text_chars = generation.integer("max_text_chars", default=0, least=0)
-    return RequestMaker(prompts, defaults, min(plan.context_rows, model.max_rows), max_text_chars)
+    return RequestMaker(prompts, defaults, min(plan.context_rows, model.max_rows), max_text_chars, model)
 
 
 def _served_name(model: Source) -> str:

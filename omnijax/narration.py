@@ -12,12 +12,17 @@ from omnijax.engine.engine import Engine
 from omnijax.engine.request import Event as EngineEvent
 from omnijax.engine.request import FinishReason, Generation
 from omnijax.engine.scheduler import Stream
+from omnijax.live_text import LivePiece, LiveText
 from omnijax.narrator import Narrator
+from omnijax.options import Options
+from omnijax.prompting import check_unicode
 from omnijax.text import splitting
 from omnijax.text.subtitles import Segment
 
 LOOKAHEAD_S = 30
 """No further piece is begun while this much audio waits for its reader."""
+
+_TRIES = 3  # of a piece at which the model stops at once, each with another seed
 
 
 class Spoken(NamedTuple):
@@ -26,7 +31,7 @@ class Spoken(NamedTuple):
     text: str
     frames: np.ndarray
     finish_reason: FinishReason
-    guard: str | None  # "runaway" or "loop", if that is why it was cut off
+    guard: str | None  # "runaway" or "loop", if that is why it was cut off; "silence" if it was left out of a text
     prompt_rows: int
     audio_rows: int  # those of the prompt's rows that hold a frame
     waited_s: float  # for a slot
@@ -70,10 +75,14 @@ class Tally:
 
 @dataclasses.dataclass
 class _Text:
-    pieces: collections.deque[str]
+    pieces: collections.deque[str | LivePiece]
     length: int
     frames_left: float
+    follows: bool
     fresh: bool
+    extra: Options | None  # for its first piece
+    silences: int = 0  # how often the piece at its head has given nothing
+    pieces_done: int = 0
 
 
 class Narration:
@@ -88,26 +97,63 @@ class Narration:
         self._lock = threading.RLock()
         self._texts: collections.deque[_Text] = collections.deque()
         self._stream: Stream | None = None
+        self._result: Generation | None = None  # of that stream, if it has ended before its text
+        self._writing: tuple[_Text, LiveText] | None = None
         self.ended = False
         self._samples_made = self._samples_taken = 0
         self.speed = 1.0  # at which the audio will be played
         self.lookahead_s: float = LOOKAHEAD_S
 
-    def say(self, pieces: Sequence[str], *, follows: bool = False, fresh: bool = False) -> None:
+    def say(
+        self, pieces: Sequence[str], *, follows: bool = False, fresh: bool = False, extra: Options | None = None
+    ) -> None:
         """Adds a text. If nothing is before it, it starts now, and a refusal is raised here.
 
         With `follows`, its listener is in mid-speech, so it goes ahead of the queue.
-        With `fresh`, it starts a new utterance in the same voice.
+        With `fresh`, it starts a new utterance in the same voice. `extra` holds options for its first piece.
         """
         length = sum(map(splitting.spoken_length, pieces))
         with self._lock:
-            self._texts.append(_Text(collections.deque(pieces), length, self.narrator.max_frames, fresh))
+            self._texts.append(
+                _Text(collections.deque(pieces), length, self.narrator.max_frames, follows, fresh, extra)
+            )
             if len(self._texts) == 1:
                 try:
-                    self._advance(follows)
+                    self._advance()
                 except Exception:
                     self._texts.clear()
                     raise
+
+    def begin(self, *, follows: bool = False, fresh: bool = False, extra: Options | None = None) -> None:
+        """Adds a text that `write` fills and `end` completes, for a model that can speak it meanwhile."""
+        live = self.narrator.live_text()
+        with self._lock:
+            text = _Text(collections.deque([live.piece]), 0, self.narrator.max_frames, follows, fresh, extra)
+            self._texts.append(text)
+            self._writing = text, live
+
+    def write(self, more: str) -> None:
+        """Appends to the text that was begun. A refusal comes as an event."""
+        check_unicode(more)
+        with self._lock:
+            assert self._writing
+            text, live = self._writing
+            pieces = [live.piece, *live.write(more)]
+            text.pieces += pieces[1:]
+            for piece in pieces[:-1]:
+                self.narrator.close(piece)
+            self._go_on()
+        self._engine.wake()
+
+    def end(self) -> None:
+        """Completes the text that was begun."""
+        with self._lock:
+            assert self._writing
+            (_, live), self._writing = self._writing, None
+            live.end()
+            self.narrator.close(live.piece)
+            self._go_on()
+        self._engine.wake()
 
     def taken(self, audio: np.ndarray) -> None:
         """The reader has passed this chunk on."""
@@ -122,25 +168,30 @@ class Narration:
             if self._stream:
                 self._stream.cancel()
 
-    def _advance(self, follows: bool) -> None:
+    def _advance(self) -> None:
         behind = self._samples_made - self._samples_taken > self.lookahead_s * self._engine.device.sample_rate
-        if self.ended or self._stream or not self._texts or behind:
+        if self._stream or not self._texts or behind:
             return
-        text = self._texts[0]
+        text, share = self._texts[0], 1.0
+        if isinstance(piece := text.pieces[0], str):
+            share = splitting.spoken_length(piece) / text.length if piece else 1
+        elif piece.first_ids is None:
+            return
         if text.fresh:
-            text.fresh = False
-            self.narrator.forget()
-        piece = text.pieces[0]
-        share = splitting.spoken_length(piece) / text.length if piece else 1
-        request = self.narrator.request(piece, share, text.frames_left)
+            self.narrator.begin_utterance()
+        request = self.narrator.request(piece, share, text.frames_left, text.extra)
         self._stream = self._engine.submit(
-            request, self._on_event, streamed=self._streamed, follows=follows, speed=self.speed
+            request, self._on_event, streamed=self._streamed, follows=text.follows, speed=self.speed
         )
+        text.follows, text.fresh = True, False
 
     def _go_on(self) -> None:
         with self._lock:
+            if self.ended:  # Once cancelled, the narrator may be another narration's.
+                return
             try:
-                self._advance(follows=True)
+                self._end_piece()
+                self._advance()
             except Exception as error:
                 self._on_event(error)
 
@@ -151,25 +202,39 @@ class Narration:
             self._samples_made += len(event)
             self._sink(event)
         elif isinstance(event, Generation):
-            with self._lock:
-                if not self.ended:  # Once cancelled, the narrator may be another narration's.
-                    self._end_piece(event)
-                    self._go_on()
+            self._result = event
+            self._go_on()
         else:
             self.ended = True
             self._sink(event)
 
-    def _end_piece(self, result: Generation) -> None:
-        assert self._stream is not None
-        stream, self._stream, text = self._stream, None, self._texts[0]
-        piece, reason = text.pieces.popleft(), result.finish_reason
-        self.narrator.heard(piece, result)
+    def _end_piece(self) -> None:
+        """Once both its speech and its text have ended."""
+        stream, result = self._stream, self._result
+        if stream is None or result is None or (stream.request.feed and stream.request.feed.is_open):
+            return
+        self._stream = self._result = None
+        text, request, guard = self._texts[0], stream.request, None
+        said = piece if isinstance(piece := text.pieces[0], str) else piece.text
+        self.narrator.heard(said, result, request, stream.drawn)
+        if silent := not len(result.frames) and result.finish_reason == "stop":
+            text.silences += 1
+            if text.silences < _TRIES:
+                return
+        text.pieces.popleft()
+        text.silences, text.extra, text.pieces_done = 0, None, text.pieces_done + 1
+        if silent and (text.pieces or text.pieces_done > 1):
+            guard = "silence"
         text.frames_left -= len(result.frames)
-        guard = None
-        if reason == "length" and text.frames_left:
-            guard = "loop" if len(result.frames) < stream.request.max_frames else "runaway"
+        if result.finish_reason == "length" and text.frames_left:
+            guard = "loop" if stream.loops else "runaway"
         if last := not (text.pieces and text.frames_left):
             self._texts.popleft()
-        reason = "length" if last and text.pieces else reason
-        rows = len(stream.request.rows), stream.request.audio_rows
-        self._sink(Spoken(piece, result.frames, reason, guard, *rows, stream.waited_s, last))
+            if self._texts:
+                self._texts[0].follows = True
+        elif pause := round(self.narrator.pause_s(said) * self._engine.device.sample_rate):
+            self._on_event(np.zeros((pause, self._engine.device.channels), np.int16))
+        unread = (last and text.pieces) or (request.feed and len(request.feed.ids) > len(stream.drawn))
+        reason: FinishReason = "length" if unread or guard else result.finish_reason
+        rows = len(request.rows), request.audio_rows
+        self._sink(Spoken(said, result.frames, reason, guard, *rows, stream.waited_s, last))

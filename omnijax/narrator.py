@@ -1,6 +1,7 @@
 """Turns text of any length into a series of prompts in one voice, each with guards against runaway speech."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import secrets
@@ -10,13 +11,14 @@ import numpy as np
 
 from omnijax.engine.request import Generation, Request
 from omnijax.errors import InputError
+from omnijax.live_text import LONGEST_PIECE, LivePiece, LiveText
 from omnijax.options import Options, checked_options
 from omnijax.prompting import RequestMaker
 from omnijax.text import splitting
-from omnijax.text.prompt import Turn
+from omnijax.text.prompt import References, Turn, clips_of
 
 # Speech runs at about 15 letters a second. A model that takes three times as long has lost its way.
-_LEAST_CAP_S, _CAP_S_PER_LETTER, _CAP_PER_WANTED_SECOND = 4.0, 0.2, 1.5
+_CAP_S_PER_LETTER, _CAP_PER_WANTED_SECOND = 0.2, 1.5
 _LOOP_S = 4.0
 _REFERENCE_S = 15.0
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -25,14 +27,14 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 class Narrator:
     """Makes the request for each piece from those before it. Holds no device state."""
 
-    def __init__(
-        self, requests: RequestMaker, references: Sequence[np.ndarray], options: Options, frame_s: float
-    ) -> None:
+    def __init__(self, requests: RequestMaker, references: References, options: Options, frame_s: float) -> None:
         self._requests, self._references, self._frame_s = requests, list(references), frame_s
-        self._options = checked_options(options)
+        self._prompts, self._options = requests.prompts, checked_options(options)
+        requests.check_options(self._options)
+        self.takes_live_text = requests.live_prompts is not None
         seed = self._options.get("seed")
         self.seed = secrets.randbits(63) if seed is None else int(seed) % 2**64
-        self._before: collections.deque[Turn] = collections.deque(maxlen=requests.prompts.turns_remembered)
+        self._before: collections.deque[Turn] = collections.deque(maxlen=self._prompts.turns_remembered)
         self._first: Turn | None = None
         self._count = 0
 
@@ -51,64 +53,103 @@ class Narrator:
         self._requests.check_text(text)
         if (split := self._options.get("split", "auto")) == "none":
             return [text]
-        return self._requests.prompts.pieces(text, self._requests.piece_length, by_sentence=split == "sentence")
+        # A voice that states how much it can say has learnt from single sentences: it skips words in a run of them.
+        by_sentence = split == "sentence" or len(text) > (self._requests.max_text_chars or math.inf)
+        return self._prompts.pieces(text, self._requests.piece_length, by_sentence=by_sentence)
 
     def checked_pieces(self, text: str) -> list[str]:
         """The same, raising now what the first request would raise."""
-        self.request((pieces := self.pieces(text))[0])
+        pieces = self.pieces(text)
+        self._requests.make(pieces[0], self._references, self._options)
         return pieces
+
+    def live_text(self) -> LiveText:
+        """For a model that can begin before its text has ended."""
+        assert self._requests.live_prompts
+        unsplit = self._options.get("split") == "none"
+        return LiveText(
+            self._requests.live_prompts, self._options, math.inf if unsplit else self._requests.piece_length
+        )
 
     def notices(self, text: str) -> tuple[str, ...]:
         """What the user should know about how the text will come out."""
         return self._requests.notices(text, one_prompt=self._options.get("split") == "none")
 
-    def request(self, piece: str, share: float = 1, frames_left: float = math.inf) -> Request:
-        """`share` is the piece's part of its text, for dividing a wanted duration."""
-        options = Options(**self._options)
-        options["seed"] = (self.seed + self._count * _SEED_STRIDE) % 2**64
+    def pause_s(self, piece: str) -> float:
+        """The silence between a piece and the next."""
+        return self._prompts.pause_s(piece)
+
+    def request(
+        self, piece: str | LivePiece, share: float = 1, frames_left: float = math.inf, extra: Options | None = None
+    ) -> Request:
+        """`share` is the piece's part of its text, for dividing a wanted duration. `extra` is for this piece alone."""
+        options: Options = {**self._options, "seed": (self.seed + self._count * _SEED_STRIDE) % 2**64}
+        if self._first:  # The user spoke before the first piece only.
+            options.update(Options(user_text=None, user_codes=None))
+        options.update(extra or Options())
         if wanted := options.get("duration_frames"):
             options["duration_frames"] = wanted = max(round(wanted * share), 1)
-        pauses = splitting.pauses_s(piece)
-        cap_s = _LEAST_CAP_S + _CAP_S_PER_LETTER * splitting.spoken_length(piece) + sum(pauses)
-        cap = max(cap_s / self._frame_s, _LEAST_CAP_S / self._frame_s + _CAP_PER_WANTED_SECOND * (wanted or 0))
+        if isinstance(piece, LivePiece):
+            unsplit = self._options.get("split") == "none"
+            text = "a" * int(self._requests.context_rows if unsplit else LONGEST_PIECE * self._requests.piece_length)
+        else:
+            text = piece
+        cap = max(self._cap(text), self._cap("") + _CAP_PER_WANTED_SECOND * (wanted or 0))
         # For a text of one piece, the user's own cap replaces ours.
         options["max_frames"] = int(frames_left if share == 1 and frames_left < math.inf else min(cap, frames_left))
-        request = self._fitted(piece, options)
-        return dataclasses.replace(request, max_repeats=round((_LOOP_S + sum(pauses)) / self._frame_s))
+        max_repeats = round((_LOOP_S + sum(splitting.pauses_s(text))) / self._frame_s)
+        return dataclasses.replace(self._fitted(piece, options), max_repeats=max_repeats)
 
-    def heard(self, piece: str, result: Generation) -> None:
+    def close(self, piece: LivePiece) -> None:
+        """Lets a piece whose text is complete run to its end, under a cap that no earlier frame can have passed."""
+        if self.max_frames == math.inf:
+            piece.feed.max_frames = int(max(self._cap(piece.text), self._cap("") + len(piece.feed.ids)))
+        piece.feed.is_open = False
+
+    def heard(
+        self, piece: str, result: Generation, request: Request | None = None, drawn: Sequence[np.ndarray] = ()
+    ) -> None:
         """Takes what was drawn for the last request."""
         self._count += 1
         turn = Turn(piece, result.frames)
+        if request and self._prompts.converses:
+            later_ids = request.feed.ids if request.feed else ()
+            turn = Turn(piece, result.frames, request.rows[request.carried_rows :].copy(), later_ids, drawn)
         if len(turn.frames) and self._first is None:
             self._first = turn
         # Speech that was cut off no longer matches its text.
         if len(turn.frames) and result.finish_reason == "stop":
             self._before.append(turn)
-        else:
-            self.forget()
+        elif not self._prompts.converses:
+            self._before.clear()
+        while sum(len(turn.rows) + len(turn.drawn) for turn in self._before) > self._prompts.rows_remembered:
+            self._before.popleft()
 
-    def forget(self) -> None:
-        """Keeps the voice, and has the next piece start afresh."""
-        self._before.clear()
+    def begin_utterance(self) -> None:
+        """Keeps the voice. Only a model that converses keeps what was said."""
+        if not self._prompts.converses:
+            self._before.clear()
 
-    def _fitted(self, piece: str, options: Options) -> Request:
+    def _cap(self, text: str) -> float:
+        seconds = _CAP_S_PER_LETTER * splitting.spoken_length(text) + sum(splitting.pauses_s(text))
+        return (self._prompts.least_cap_s + seconds) / self._frame_s
+
+    def _fitted(self, piece: str | LivePiece, options: Options) -> Request:
         """With as much of what came before as leaves room for the piece."""
-        before = list(self._before)
+        before = [] if self._requests.max_text_chars else list(self._before)
+        # Of a cap that the user has raised, only what a text of this length could need counts.
+        needed = min(options["max_frames"] or 0, self._cap("a" * int(LONGEST_PIECE * self._requests.piece_length)))
         while before:
-            try:
-                request = self._requests.make(piece, self._voice(before), options, before)
-                if request.max_frames == options["max_frames"]:
+            with contextlib.suppress(InputError):
+                if (request := self._requests.make(piece, self._voice(before), options, before)).max_frames >= needed:
                     return request
-            except InputError:
-                pass
             del before[0]
         return self._requests.make(piece, self._voice([]), options)
 
-    def _voice(self, before: list[Turn]) -> list[np.ndarray]:
+    def _voice(self, before: list[Turn]) -> References:
         """With no reference a model picks a new speaker, unless the prompt holds the first piece in some form."""
         first = self._first
-        if self._references or not self._requests.prompts.clones_first_piece or first is None:
+        if clips_of(self._references) or not self._prompts.clones_first_piece or first is None:
             return self._references
         most = min(round(_REFERENCE_S / self._frame_s), self._requests.context_rows // 4)
         return [] if any(turn is first for turn in before) else [first.frames[:most]]

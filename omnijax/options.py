@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     """0 keeps every code."""
     top_p: float | None
     repetition_penalty: float | None
+    repetition_window: int | None
+    """How many of the last frames the penalty looks at."""
     stop_temperature: float | None
     """For the decision to stop."""
     greedy: bool | None
@@ -46,6 +48,18 @@ class Options(TypedDict, total=False):
     num_codebooks: int | None
     allow_special_tokens: bool | None
     """Lets a spelling such as <|im_end|> in the text become the control token."""
+    prefix_codes: Any
+    """Codes [frames, Q] that the speech continues, apart from the references. The text must begin with their words."""
+    user_text: str | None
+    """What the speech replies to."""
+    user_codes: Any
+    """Codes [frames, Q] of the user saying it."""
+
+
+EVERY_MODELS_OPTIONS = frozenset(
+    {"temperature", "top_k", "top_p", "repetition_penalty", "stop_temperature", "greedy", "seed", "max_frames"}
+    | {"ref_mode", "split", "allow_special_tokens"}
+)
 
 
 def is_text(value: object) -> bool:
@@ -67,6 +81,7 @@ def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:
 
 _TEXT = (is_text, "valid Unicode text")
 _FLAG = (lambda x: isinstance(x, bool), "True or False")
+_CODES = (lambda x: hasattr(x, "__len__") and not isinstance(x, str | bytes), "codes [frames, Q]")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "ref_text": _TEXT,
     "ref_mode": _one_of("clone", "continuation"),
@@ -81,12 +96,16 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "top_p": (_real(1e-9, 1), "a number above 0 and at most 1"),
     "repetition_penalty": (_real(0.001, 1000), "a number from 0.001 to 1000"),
     "stop_temperature": (_real(0, 1000), "a number from 0 to 1000"),
+    "repetition_window": (_whole(1), "a whole number, 1 or more"),
     "greedy": _FLAG,
     "seed": (_whole(-(2**63), 2**64 - 1), "a 64-bit integer"),
     "max_frames": (_whole(1), "a whole number, 1 or more"),
     "split": _one_of("auto", "sentence", "none"),
     "num_codebooks": (_whole(1), "a whole number, 1 or more"),
     "allow_special_tokens": _FLAG,
+    "prefix_codes": _CODES,
+    "user_text": _TEXT,
+    "user_codes": _CODES,
 }
 
 

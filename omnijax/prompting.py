@@ -6,69 +6,105 @@ from typing import Any
 
 import numpy as np
 
-from omnijax.engine.request import Request
+from omnijax.engine.codec import checked_codes
+from omnijax.engine.request import Request, TextFeed
 from omnijax.errors import InputError
-from omnijax.options import Options, checked_options, is_text
-from omnijax.text.prompt import PromptBuilder, Turn
+from omnijax.live_text import LivePiece
+from omnijax.models.interfaces import TalkerModel
+from omnijax.options import EVERY_MODELS_OPTIONS, Options, checked_options, is_text
+from omnijax.text.prompt import LivePromptBuilder, Prompt, PromptBuilder, References, Turn, clips_of
 
 _CHARACTERS_IN_A_NOTICE = 20
-_PIECE_LENGTH = 600  # about 40 s
 _CONTEXT_ROWS_PER_LETTER = 6  # for two pieces' text and speech, and a reference
 _PRIMER_FRAMES = 16  # of an earlier piece: enough for the codec to join the two smoothly
+_LARGEST = 2**30
 
 
 class RequestMaker:
     """Holds what one model expects: its prompts, its defaults and its limits."""
 
     def __init__(
-        self, prompts: PromptBuilder, defaults: Options, context_rows: int, max_text_chars: int | None
+        self,
+        prompts: PromptBuilder,
+        defaults: Options,
+        context_rows: int,
+        max_text_chars: int | None,
+        model: TalkerModel | None = None,
     ) -> None:
         self.prompts, self.context_rows, self.max_text_chars = prompts, context_rows, max_text_chars
+        self._num_codebooks, self._codebook_size = (model.num_codebooks, model.codebook_size) if model else (0, 0)
         self.defaults: Options = {**prompts.defaults, **defaults}
-        self.piece_length = min(max_text_chars or _PIECE_LENGTH, max(context_rows // _CONTEXT_ROWS_PER_LETTER, 1))
+        self.piece_length = min(
+            max_text_chars or prompts.piece_length, max(context_rows // _CONTEXT_ROWS_PER_LETTER, 1)
+        )
+        self.live_prompts = prompts if isinstance(prompts, LivePromptBuilder) else None
 
     def check_text(self, text: str) -> None:
         """Raises unless there is something to say."""
-        _check_unicode(text)
-        if not text.strip():
+        check_unicode(text)
+        if self.prompts.needs_text and not text.strip():
             raise InputError("there is no text to speak", "text")
 
-    def make(
-        self, text: str, references: Sequence[np.ndarray], options: Mapping[str, Any], before: Sequence[Turn] = ()
-    ) -> Request:
-        """One prompt, with the text as it is. Speech ends with "length" at `max_frames` or when the context is full."""
-        _check_unicode(text)
-        chosen: Any = {**self.defaults, **checked_options(options)}
-        if chosen.get("ref_mode") == "clone":
-            chosen.pop("ref_text", None)
-        elif chosen.get("ref_mode") and not chosen.get("ref_text", "").strip():
-            raise InputError("ref_mode continuation needs the reference's transcript, ref_text", "ref_mode")
-        rows, primer = self.prompts.build(text, references, chosen, before)
-        if len(rows) >= self.context_rows and 2 * (frames := sum(map(len, references))) > len(rows):
+    def check_options(self, options: Mapping[str, Any], *, may_drop: bool = False) -> None:
+        """Raises if one that the model needs is missing, or one is given that it cannot honour."""
+        given = [name for name, value in options.items() if value is not None and not _is_blank(value)]
+        for name in self.prompts.needs:
+            if name not in given:
+                raise InputError(f"this model needs {name}, which says in words what to make", name)
+        for name in given:
+            honoured = (
+                name in EVERY_MODELS_OPTIONS or name in self.prompts.takes or (may_drop and name in self.prompts.drops)
+            )
+            if name == "num_codebooks" and not honoured:
+                if options[name] != self._num_codebooks:
+                    raise InputError(f"this model always draws {self._num_codebooks} codebooks", name)
+            elif not honoured:
+                shown = "a duration" if name == "duration_frames" else name
+                raise InputError(f"this model cannot honour {shown}; leave it out", name)
+
+    def check_speakers(self, count: int) -> None:
+        """Raises if the model takes fewer references."""
+        if count > (most := self.prompts.speakers):
             raise InputError(
-                f"the reference is too long for this model: it takes {frames} of the {self.context_rows} rows that "
-                "the model holds, speech included; 3 to 30 s works best",
+                f"this model takes {most or 'no'} reference clip{'s' * (most > 1)}, and ref_audio has {count}",
                 "ref_audio",
             )
-        if len(rows) >= self.context_rows:
-            raise InputError(
-                f"the prompt takes {len(rows)} rows (one for each token, and each frame of a reference), and this "
-                f"model holds {self.context_rows} including the speech; send the text in shorter pieces",
-                "text",
-            )
-        greedy = chosen.get("greedy", False)
+
+    def make(
+        self, text: str | LivePiece, references: References, options: Mapping[str, Any], before: Sequence[Turn] = ()
+    ) -> Request:
+        """One prompt, with the text as it is. Speech ends with "length" at `max_frames` or when the context is full."""
+        chosen = self._chosen(options)
+        self.check_speakers(len(clips_of(references)))
+        if isinstance(text, LivePiece):
+            assert self.live_prompts and text.first_ids is not None
+            prompt, notices = self.live_prompts.begin(text.first_ids, references, chosen, before), []
+            feed: TextFeed | None = text.feed
+        else:
+            if text is not None or self.prompts.needs_text:
+                check_unicode(text)
+            prompt, notices = self.prompts.build(text, references, chosen, before), [*self.notices(text or "")]
+            feed = TextFeed(list(prompt.later_ids)) if prompt.later_ids else None
+        notices += [f"this model leaves {name} out of its prompt" for name in self.prompts.drops if name in chosen]
+        rows, greedy = prompt.rows, chosen.get("greedy", False)
         return Request(
             rows=rows,
-            primer=primer[-_PRIMER_FRAMES:] if before else primer,
-            max_frames=min(int(chosen["max_frames"]), self.context_rows - len(rows)),
+            primer=prompt.primer[-_PRIMER_FRAMES:] if before else prompt.primer,
+            max_frames=min(int(chosen["max_frames"]), self._room(prompt, references, text, chosen)),
             seed=int(chosen.get("seed", secrets.randbits(63))) % 2**64,
             temperature=0 if greedy else chosen["temperature"],
             top_k=min(int(chosen["top_k"]), 2**31 - 1),
             top_p=chosen["top_p"],
             repetition_penalty=chosen["repetition_penalty"],
             stop_temperature=0 if greedy else chosen.get("stop_temperature", 1),
-            notices=self.notices(text),
+            repetition_window=min(chosen.get("repetition_window", _LARGEST), _LARGEST),
+            num_codebooks=chosen.get("num_codebooks", _LARGEST),
+            spare_steps=self.prompts.spare_steps,
+            unplayed=prompt.unplayed,
+            feed=feed,
+            notices=tuple(notices),
             audio_rows=int(np.sum(rows[:, 1] != rows[0, 1])),  # Every prompt opens with a row of text.
+            carried_rows=prompt.carried_rows,
         )
 
     def notices(self, text: str, *, one_prompt: bool = True) -> tuple[str, ...]:
@@ -84,7 +120,44 @@ class RequestMaker:
             )
         return tuple(notices)
 
+    def _chosen(self, options: Mapping[str, Any]) -> Any:
+        chosen: Any = {**self.defaults, **checked_options(options)}
+        if chosen.get("ref_mode") == "clone":
+            chosen.pop("ref_text", None)
+        elif chosen.get("ref_mode") and not chosen.get("ref_text", "").strip():
+            raise InputError("ref_mode continuation needs the reference's transcript, ref_text", "ref_mode")
+        self.check_options(chosen, may_drop=True)
+        for name in chosen.keys() & {"prefix_codes", "user_codes"}:
+            widths = range(self._num_codebooks, self._num_codebooks + 1)
+            chosen[name] = checked_codes(chosen[name], widths, self._codebook_size, name)
+        return chosen
 
-def _check_unicode(text: str) -> None:
+    def _room(self, prompt: Prompt, references: References, text: object, options: Mapping[str, Any]) -> int:
+        """For frames, after the prompt."""
+        rows, held = len(prompt.rows), self.context_rows
+        if (room := held - rows - self.prompts.spare_steps) > 0:
+            return room
+        if 2 * (frames := sum(map(len, clips_of(references)))) > rows:
+            raise InputError(
+                f"the reference is too long for this model: it takes {frames} of the {held} rows that "
+                "the model holds, speech included; 3 to 30 s works best",
+                "ref_audio",
+            )
+        texts = {name: value for name, value in {"text": text, **options}.items() if isinstance(value, str)}
+        longest = max(texts, key=lambda name: len(texts[name]), default="text")
+        advice = "send the text in shorter pieces" if longest == "text" else f"shorten {longest}"
+        raise InputError(
+            f"the prompt takes {rows} rows (one for each token, and each frame of a reference), and this "
+            f"model holds {held} including the speech; {advice}",
+            longest,
+        )
+
+
+def check_unicode(text: object) -> None:
+    """Raises unless `text` is a string that can be encoded."""
     if not is_text(text):
         raise InputError(f"the text must be a string of valid Unicode, not {text!r:.60}", "text")
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()

@@ -1,13 +1,14 @@
 """Turns reference clips into codes, and remembers them by the audio's content."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import numbers
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -59,13 +60,18 @@ class References:
             if (codes := self._cached(clip.key)) is None:
                 self._remember(clip.key, codes := self._codes(clip.unwrap() or b"", clip.may_be_silent))
             return codes
-        if not isinstance(clip, str | os.PathLike):
-            return self._codes(clip)
-        try:
-            return self._codes(Path(os.path.expanduser(clip)).read_bytes())
-        except (OSError, ValueError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise InputError(f"{os.fspath(clip)!r:.200}: {reason}", "ref_audio") from None
+        with _content_of(clip) as content:
+            return self._codes(content)
+
+    def joined(self, clips: list[Clip]) -> np.ndarray:
+        """The codes of several clips, played one after another."""
+        codec, parts = self._codec, []
+        for clip in clips:
+            with _content_of(clip) as content:
+                parts.append(
+                    prepare_reference(*_identify(content)[1](), codec.sample_rate, codec.channels, level=False)
+                )
+        return self._codes((np.hstack(parts), codec.sample_rate))
 
     def _codes(self, clip: Clip, may_be_silent: bool = False) -> np.ndarray:
         key, decode = _identify(clip)
@@ -94,6 +100,19 @@ class References:
             self._cache[key] = codes
             while self._cached_frames > _MAX_CACHED_FRAMES:
                 self._cached_frames -= len(self._cache.popitem(last=False)[1])
+
+
+@contextlib.contextmanager
+def _content_of(clip: Clip) -> Iterator[Clip]:
+    """Reads or unwraps a file. An error in the block then names its path."""
+    if not isinstance(clip, str | os.PathLike):
+        yield clip.unwrap() or b"" if isinstance(clip, WrappedClip) else clip
+        return
+    try:
+        yield Path(os.path.expanduser(clip)).read_bytes()
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"{os.fspath(clip)!r:.200}: {reason}", "ref_audio") from None
 
 
 def _identify(clip: Clip) -> tuple[bytes, Callable[[], tuple[np.ndarray, int]]]:

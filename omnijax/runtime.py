@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from pathlib import Path
 
 import jax
@@ -61,6 +62,12 @@ def free_bytes() -> int:
         # Other processes may hold part of what JAX believes it can grow into.
         limit = min(limit, stats.get("pool_bytes", 0) + max(memory[0] - _DRIVER_BYTES // 2, 0))
     return limit - stats["bytes_in_use"]
+
+
+def release_host_memory() -> None:
+    """Hands back what glibc has kept of freed memory. After a compilation that is hundreds of megabytes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def peak_bytes() -> int | None:

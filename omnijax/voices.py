@@ -114,8 +114,8 @@ class VoiceStore:
         """Raises unless `name` can be spoken in: it is stored, or is one of OpenAI's, or stands for no voice."""
         if voice_key(name) not in ("", "default", *OPENAI_VOICES) and self.get(name) is None:
             raise InputError(
-                f"there is no voice called {name!r:.60}; add it, give a clip of it as ref_audio, "
-                f"or use one of {', '.join(OPENAI_VOICES)}",
+                f"there is no voice called {name!r:.60}; add it, give a clip of it as ref_audio, use a stored "
+                f"voice (`omnijax voices list`, GET /v1/audio/voices), or use one of {', '.join(OPENAI_VOICES)}",
                 "voice",
             )
 

@@ -48,6 +48,11 @@ def why_no_kernels() -> str | None:
     return None
 
 
+def runs_on_a_cpu() -> bool:
+    """A CPU gains nothing from a batch, and pays for its padding."""
+    return jax.default_backend() == "cpu"
+
+
 def current_implementation() -> Implementation:
     """What runs where the shapes allow it."""
     return _forced.get() or ("reference" if why_no_kernels() else _kernels_for(jax.local_devices()[0]))

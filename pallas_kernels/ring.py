@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from omnijax.pallas_kernels import tiled
-from omnijax.pallas_kernels.dispatch import Implementation, choose, wgmma_obstacle
-from omnijax.pallas_kernels.packing import PAGE_ROWS, ROW_ALIGNMENT, Packing
+from omnijax.pallas_kernels.dispatch import Implementation, choose, runs_on_a_cpu, wgmma_obstacle
+from omnijax.pallas_kernels.packing import PAGE_ROWS, ROW_ALIGNMENT, Packing, split_into_tiles
 from omnijax.pallas_kernels.rope import Angles
+
+_CPU_TILE_ROWS, _CPU_BLOCK_ROWS = 128, 256
 
 
 def ring_cache(layers: int, slots: int, window: int, width: int, dtype: DTypeLike) -> jax.Array:
@@ -62,7 +64,8 @@ def _ring_attention(
         qkv = jnp.concatenate([query, key, value], axis=1).astype(cache.dtype)
         result = ring_kernel(qkv, keys, angles, cache, layer, packing.tile_table, window, implementation)
     else:
-        result = _reference(tiled.rotated(query, angles, cache.dtype), fresh, cache, layer, packing, window)
+        plain = _tile_by_tile if runs_on_a_cpu() else _reference
+        result = plain(tiled.rotated(query, angles, cache.dtype), fresh, cache, layer, packing, window)
 
     # Without the barrier XLA may schedule the write first, and copy the whole cache to keep the old one.
     result, cache = jax.lax.optimization_barrier((result, cache))
@@ -95,3 +98,40 @@ def _reference(
     near = fresh.at[(tiles.first - tiles.offset)[:, None] + offset].get(mode="clip")
     softmax = tiled.attend(softmax, tiled_query, near, in_window(tiles.position[:, None] + offset))
     return tiled.scatter_results(softmax, tiles, query)
+
+
+def _tile_by_tile(
+    query: jax.Array, fresh: jax.Array, cache: jax.Array, layer: jax.Array, packing: Packing, window: int
+) -> jax.Array:
+    """The same, with no work for padding or for the part of a ring that is still empty."""
+    (num_rows, heads, head_dim), ring_rows = query.shape, cache.shape[2]
+    tile_rows, block_rows = min(num_rows, _CPU_TILE_ROWS), min(ring_rows, _CPU_BLOCK_ROWS)
+    tiles, within = split_into_tiles(packing.segments, num_rows, tile_rows), jnp.arange(tile_rows)
+    span = min(num_rows, window - 1 + tile_rows)
+
+    def add_tile(index: jax.Array, result: jax.Array) -> jax.Array:
+        tile = jax.tree.map(lambda x: x[index], tiles)
+        rows, position = tile.first + within, tile.position + tile.offset + within
+        queries = query.at[rows].get(mode="clip").reshape(1, tile_rows, heads, 1, head_dim)
+
+        def attend(softmax: tiled.Softmax, keys_values: jax.Array, at: jax.Array) -> tiled.Softmax:
+            distance = position[:, None] - at
+            return tiled.attend(
+                softmax, queries, keys_values[None], ((at >= 0) & (distance >= 0) & (distance < window))[None]
+            )
+
+        def add_block(block: jax.Array, softmax: tiled.Softmax) -> tiled.Softmax:
+            start, newest = jnp.minimum(block * block_rows, ring_rows - block_rows), tile.position - 1
+            place = start + jnp.arange(block_rows)
+            held = jnp.where(place >= block * block_rows, newest - (newest - place) % ring_rows, -1)
+            stored = jax.lax.dynamic_slice(cache, (layer, tile.slot, start, 0), (1, 1, block_rows, cache.shape[3]))
+            return attend(softmax, stored[0, 0], held)
+
+        blocks = -(-jnp.minimum(tile.position, ring_rows) // block_rows)
+        softmax = jax.lax.fori_loop(0, blocks, add_block, tiled.empty_softmax(queries))
+        offset = jnp.maximum(tile.offset - window + 1, 0) + jnp.arange(span)
+        softmax = attend(softmax, fresh.at[tile.first - tile.offset + offset].get(mode="clip"), tile.position + offset)
+        attended = (softmax.weighted / softmax.total[..., None])[0, :, :, 0].swapaxes(0, 1).astype(query.dtype)
+        return result.at[jnp.where(within < tile.num_rows, rows, num_rows)].set(attended, mode="drop")
+
+    return jax.lax.fori_loop(0, jnp.sum((tiles.num_rows > 0) & (tiles.slot >= 0)), add_tile, jnp.zeros_like(query))

@@ -41,8 +41,13 @@ def gather_queries(query: jax.Array, packing: Packing, kv_heads: int) -> tuple[Q
     grouped = query.reshape(num_rows, kv_heads, heads // kv_heads, head_dim)
     tiled = grouped.at[tiles.first[:, None] + within].get(mode="clip")
     position = (tiles.position + tiles.offset)[:, None] + within
-    zeros = jnp.zeros(tiled.swapaxes(1, 2).shape, jnp.float32)
-    return QueryTiles(tiles, tiled, position), Softmax(zeros[..., 0] + MASKED, zeros[..., 0], zeros)
+    return QueryTiles(tiles, tiled, position), empty_softmax(tiled)
+
+
+def empty_softmax(query: jax.Array) -> Softmax:
+    """A sum of no keys, for tiled queries."""
+    zeros = jnp.zeros(query.swapaxes(1, 2).shape, jnp.float32)
+    return Softmax(zeros[..., 0] + MASKED, zeros[..., 0], zeros)
 
 
 def attend(state: Softmax, query: jax.Array, keys_values: jax.Array, visible: jax.Array) -> Softmax:

@@ -60,6 +60,7 @@ def _add_sockets(app: fastapi.FastAPI, service: Service) -> None:
 
 def _add_status(app: fastapi.FastAPI, service: Service) -> None:
     model = {"id": service.tts.name, "object": "model", "created": int(time.time()), "owned_by": "omnijax"}
+    model |= vars(service.tts.layout)
 
     @app.get("/health")
     async def health() -> JSONResponse:
@@ -72,6 +73,12 @@ def _add_status(app: fastapi.FastAPI, service: Service) -> None:
     async def models() -> dict[str, Any]:
         """The one model that is served."""
         return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def named_model(name: str) -> dict[str, Any]:
+        """The same, by any name that a request may use for it."""
+        service.check_model(name)
+        return model
 
     @app.get("/v1/audio/models")
     async def audio_models() -> dict[str, Any]:

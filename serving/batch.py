@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import time
+from typing import Annotated, Any
 
 import fastapi
 import pydantic
@@ -23,10 +24,26 @@ _VOICE = ("voice", "ref_audio", "ref_audio_2")
 _DURATION = ("duration_seconds", "duration_frames")
 
 
+def _item_or_error(value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except pydantic.ValidationError as error:
+        if not isinstance(value, dict):
+            raise
+        return error
+
+
 class BatchRequest(SpeechFields):
     """The fields beside `items` are their defaults."""
 
-    items: list[TextFields] = pydantic.Field(min_length=1, max_length=limits.BATCH_ITEMS)
+    items: list[Annotated[TextFields, pydantic.WrapValidator(_item_or_error)]] = pydantic.Field(
+        min_length=1, max_length=limits.BATCH_ITEMS
+    )
+
+    @property
+    def parts(self) -> list[SpeechFields]:
+        """Itself, and those of its items that are valid. Each of the others is its error."""
+        return [self, *(item for item in self.items if isinstance(item, TextFields))]
 
     def filled(self, item: TextFields) -> TextFields:
         """An item that has a voice of its own takes no part of the default voice; and likewise a duration."""
@@ -45,18 +62,20 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
     async def batch(body: BatchRequest, request: fastapi.Request) -> fastapi.Response:
         """Speaks each of `items`. The results are in order, with their audio in base64."""
         service.check_model(body.model)
-        if any((fields.model_extra or {}).get("stream") for fields in (body, *body.items)):
+        if any((fields.model_extra or {}).get("stream") for fields in body.parts):
             raise InputError("a batch cannot stream; use /v1/audio/speech", "stream")
         service.tts.engine.check_room(streamed=False)
         return LiveResponse(functools.partial(_run, service, body, request.scope["request_id"]))
 
 
 async def _run(service: Service, body: BatchRequest, request_id: str, outlet: Outlet) -> None:
-    items = [body.filled(item) for item in body.items]
+    items = [item if isinstance(item, Exception) else body.filled(item) for item in body.items]
     # A batch that asked for more slots than there are could fill the queue and refuse its own items.
     turn = asyncio.Semaphore(service.tts.engine.scheduler.capacity)
 
     async def speak(item: TextFields, item_id: str) -> Job | Failure:
+        if isinstance(item, Exception):
+            return service.failed(item_id, item)
         try:
             async with turn:
                 arrived, order = time.monotonic(), await service.order(item, service.compat.file_format)
@@ -73,7 +92,7 @@ async def _run(service: Service, body: BatchRequest, request_id: str, outlet: Ou
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(speak(item, f"{request_id}.{index}")) for index, item in enumerate(items)]
         results = [task.result() for task in tasks]
-        ignored = dict.fromkeys(name for fields in (body, *body.items) for name in fields.ignored)
+        ignored = dict.fromkeys(name for fields in body.parts for name in fields.ignored)
         outlet.headers = {"Content-Type": "application/json", "X-Ignored-Fields": header_text(ignored)}
         failed = sum(isinstance(result, Failure) for result in results)
         counts = {"total": len(items), "succeeded": len(items) - failed, "failed": failed}
@@ -91,7 +110,9 @@ async def _write_result(service: Service, outlet: Outlet, index: int, result: Jo
     order = result.order
     fields = {"format": order.file_format, "media_type": MEDIA_TYPES[order.file_format], **vars(order.layout)}
     fields["seed"] = order.narrator.seed if item.seed is None else item.seed
-    head = _unclosed(index=index, status="success", **fields, **result.outcome(item.subtitles))
+    head = _unclosed(
+        index=index, status="success", **fields, **result.outcome(item.subtitles), **result.warning(item.input)
+    )
     await outlet.write(head + b', "audio_data": "')
     async for block in result.blocks():
         await outlet.write(base64.b64encode(block))

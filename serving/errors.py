@@ -81,7 +81,9 @@ def _invalid(problem: Mapping[str, Any], location: tuple[str | int, ...]) -> Fai
         return failure_of(cause)
     if not location or not isinstance(location[0], str):
         return Failure(400, "the body must be a JSON object, sent with Content-Type: application/json")
-    # After a field come its list's index and that item's field, or else pydantic's names for the types it tried.
-    parts = location[:3] if len(location) > 1 and isinstance(location[1], int) else location[:1]
-    field = ".".join(map(str, parts))
-    return Failure(400, f"{field}: {problem['msg']}", field)
+    # Among the fields are pydantic's names for the types that it tried.
+    field = ".".join(str(part) for part in location if part not in ("str", "CustomVoice"))
+    message = "it must be an object" if problem["type"] in ("model_type", "model_attributes_type") else problem["msg"]
+    if "UploadFile" in message:
+        message = f"it must be a file; with curl, write -F {field}=@clip.wav"
+    return Failure(400, f"{field}: {message}", field)

@@ -136,6 +136,10 @@ class Job:
         cues = {"subtitles": subtitles(tally.segments, subtitle_format, self.order.speed)} if subtitle_format else {}
         return {"finish_reason": tally.finish_reason, "usage": usage, **cues}
 
+    def warning(self, text: str) -> dict[str, str]:
+        """A field that says what the model cannot read well, if there is any such thing."""
+        return {"warning": "; ".join(notices)} if (notices := self.order.narrator.notices(text)) else {}
+
     def abort(self, reason: str) -> None:
         """Accounts for a text that will not be finished."""
         if not self._ended:

@@ -14,6 +14,7 @@ SOCKETS = 1024
 MESSAGE_BYTES = 16 << 20
 FIRST_MESSAGE_S = 10
 IDLE_S = 600
+IDLE_WHILE_STOPPING_S = 5
 UNITS_PER_SOCKET = 4096  # sentences and acknowledgements that wait to be sent
 RESPONSES_PER_SOCKET = 256
 

@@ -56,7 +56,7 @@ class Metrics:
         self.succeeded = self._by("requests_success", "Texts spoken", "finished_reason", ("stop", "length"))
         self.failed = self._by("requests_failed", "Errors", "reason", ("invalid", "overloaded", "error"))
         self.aborted = self._by("speech_stream_aborted", "Texts given up", "reason", ("closed", "cancelled", "error"))
-        self.guarded = self._by("guard_stops", "Pieces that a guard cut off", "guard", ("runaway", "loop"))
+        self.guarded = self._by("guard_stops", "Pieces that a guard cut off", "guard", ("runaway", "loop", "silence"))
 
     def text(self) -> bytes:
         """In Prometheus's text format."""

@@ -15,7 +15,7 @@ from omnijax.errors import InputError, OverloadedError
 from omnijax.serving import limits
 from omnijax.serving.errors import Failure
 from omnijax.serving.jobs import Job
-from omnijax.serving.schema import CustomVoice, Text, TextFields
+from omnijax.serving.schema import CustomVoice, SpeechFields, Text, TextFields
 from omnijax.serving.service import Service
 from omnijax.serving.sockets import Session
 
@@ -90,7 +90,11 @@ class RealtimeSession(Session):
     async def handle(self, kind: str, message: dict[str, Any]) -> None:
         """There is no conversation here, only texts to speak."""
         if kind == "session.update":
-            self._settings = _Settings.model_validate(_part_of(message, "session")).over(self._settings)
+            settings = _Settings.model_validate(_part_of(message, "session")).over(self._settings)
+            self.service.tts.speakers.store.check_name(
+                SpeechFields.model_validate({"voice": settings.audio.output.voice}).voice_name or ""
+            )
+            self._settings = settings
             await self.send("session.updated", session=self._session())
         elif kind == "response.create":
             await self._create(_Response.model_validate(_part_of(message, "response")))

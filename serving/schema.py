@@ -20,8 +20,17 @@ OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-1
 Text = Annotated[str, Field(max_length=limits.TEXT_CHARS)]
 Frames = Annotated[int, Field(ge=1, le=10**9)]
 
-_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "stop_temperature", "seed")
-_PASSED_ON = (*_SAMPLING, "ref_text", "ref_mode", "instructions", "quality", "sound_event", "ambient_sound")
+_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "repetition_window", "stop_temperature", "seed")
+_PASSED_ON = (
+    *_SAMPLING,
+    "ref_text",
+    "ref_mode",
+    "instructions",
+    "quality",
+    "sound_event",
+    "ambient_sound",
+    "user_text",
+)
 _DURATION_PREFIX = re.compile(r"\s*\$\{token:(\d{1,9})\}")
 
 
@@ -61,6 +70,7 @@ class SpeechFields(pydantic.BaseModel):
     quality: Text | None = None
     sound_event: Text | None = None
     ambient_sound: Text | None = None
+    user_text: Text | None = Field(None, description="What the speech replies to")
     duration_seconds: float | None = Field(None, ge=0, le=86400, description="A wish, and never a cut-off")
     duration_frames: Frames | None = Field(None, description="The same, in frames of 80 ms")
     max_new_tokens: int | None = Field(None, ge=1, description="A cap, in frames of 80 ms")
@@ -69,6 +79,7 @@ class SpeechFields(pydantic.BaseModel):
     top_k: int | None = None
     top_p: float | None = None
     repetition_penalty: float | None = None
+    repetition_window: int | None = Field(None, description="In frames")
     stop_temperature: float | None = Field(None, description="For the decision to stop")
     num_codebooks: int | None = None
     split: Literal["auto", "sentence", "none"] | None = Field(None, description="How a long text is cut into prompts")
@@ -103,7 +114,10 @@ class SpeechFields(pydantic.BaseModel):
             if len(clips) != 1:
                 raise InputError("each of references needs one clip: audio_path, or data in base64", "references")
             self._fold(name, clips.pop(), "references")
-        self._fold("ref_text", " ".join(item.text for item in self.references or () if item.text) or None, "references")
+        texts = [item.text for item in self.references or () if item.text]
+        if len(texts) > 1:
+            texts = [text if text.startswith("[S") else f"[S{index}] {text}" for index, text in enumerate(texts, 1)]
+        self._fold("ref_text", " ".join(texts) or None, "references")
         return self
 
     def _fold(self, name: str, value: Any, alias: str) -> None:
@@ -122,6 +136,11 @@ class SpeechFields(pydantic.BaseModel):
         """The names of the fields that nothing reads."""
         nested = (f"extra_params.{name}" for name in self.extra_params or () if name not in _SAMPLING)
         return [*(self.model_extra or ()), *nested]
+
+    def spelling(self, option: str | None) -> str | None:
+        """The field under which an option was sent."""
+        aliases = ("duration_seconds", "token_count", "duration_tokens") if option == "duration_frames" else ()
+        return next((name for name in aliases if getattr(self, name)), option)
 
     def layout(self, file_format: str, native: Layout, compat: Compat) -> Layout:
         """The rate and channels of the reply. Clients play PCM as their server sends it, whatever the headers say."""

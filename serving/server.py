@@ -71,9 +71,10 @@ def serve(
     voices_dir: str | os.PathLike[str] | None = None,
     other_names: tuple[str, ...] = (),
     settings: Settings | None = None,
+    variant: str | None = None,
 ) -> None:
     """Runs until it is interrupted."""
-    if random_weights and (model or codec):
+    if random_weights and (model or codec or variant):
         raise InputError("--random-weights takes the place of --model and --codec; give one or the other")
     started = time.monotonic()
     with _bind(host, port) as listener, contextlib.ExitStack() as stack:
@@ -86,7 +87,9 @@ def serve(
             # The speakers that it makes for OpenAI's names are noise, which no real model should find.
             voices_dir = voices_dir or stack.enter_context(tempfile.TemporaryDirectory())
         else:
-            tts = load(model, codec, dtype, max_streams=max_streams, for_server=True, quantize=quantize)
+            tts = load(
+                model, codec, dtype, max_streams=max_streams, for_server=True, quantize=quantize, variant=variant
+            )
         tts.speakers.store = VoiceStore(voices_dir)
         tts.engine.max_queue, tts.engine.scheduler.max_wait_s = max_queue, max_wait_s
         plan = tts.engine.plan

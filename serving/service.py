@@ -69,11 +69,17 @@ class Service:
         self.check_model(fields.model)
         tts, file_format = self.tts, fields.response_format or default_format
         layout, options = fields.layout(file_format, tts.layout, self.compat), fields.options(tts.frame_s)
+        if fields.ref_audio_2 and not tts.requests.prompts.is_dialogue:
+            raise InputError("this model speaks in one voice; ref_audio_2 is for a dialogue model", "ref_audio_2")
         if fields.ref_audio_2 and not fields.ref_audio:
             raise InputError("ref_audio_2 is the second speaker, and needs ref_audio for the first", "ref_audio_2")
-        clips = [await self._clip(place) for place in (fields.ref_audio, fields.ref_audio_2) if place]
+        try:
+            tts.requests.check_options(options)
+        except InputError as error:
+            raise InputError(str(error), fields.spelling(error.param)) from None
+        clips = [await self.clip(place) for place in (fields.ref_audio, fields.ref_audio_2) if place]
         make = functools.partial(tts.narrator, list(clips), fields.voice_name, **options)
-        quick = all(map(self._is_known, clips)) if clips else tts.speakers.knows(fields.voice_name)
+        quick = len(clips) == 1 and self._is_known(clips[0]) if clips else tts.speakers.knows(fields.voice_name)
         return Order(make() if quick else await self.clips.run(make), file_format, layout, fields.speed or 1)
 
     async def pieces(self, narrator: Narrator, text: str) -> list[str]:
@@ -101,7 +107,7 @@ class Service:
             self.metrics.failed("overloaded" if failure.status in (429, 503) else "invalid").inc()
         return failure
 
-    async def _clip(self, place: str) -> Clip:
+    async def clip(self, place: str) -> Clip:
         """A file or URL is read each time, since what is there may have changed."""
         if place[:5].lower() == "data:":
             return WrappedClip(place, functools.partial(data_of, place))

@@ -35,6 +35,11 @@ class Session(abc.ABC):
     def busy(self) -> bool:
         """Whether something has been begun and is not finished."""
 
+    @property
+    def awaits_client(self) -> bool:
+        """Whether what has been begun may be unable to go on without another message."""
+        return False
+
     @abc.abstractmethod
     async def handle(self, kind: str, message: dict[str, Any]) -> None:
         """Acts on a client's message. What it raises goes to `report`."""
@@ -107,7 +112,10 @@ class Session(abc.ABC):
             await asyncio.sleep(_CHECK_S)
             if self._handling:
                 continue
-            if self.service.draining and not self.busy:
+            quiet_s = time.monotonic() - self._active_at
+            if self.service.draining and (
+                not self.busy or (self.awaits_client and quiet_s > limits.IDLE_WHILE_STOPPING_S)
+            ):
                 await self.close(RESTARTING, "the server is stopping")
-            elif time.monotonic() - self._active_at > self.idle_limit_s:
+            elif quiet_s > self.idle_limit_s:
                 await self.close(NORMAL, f"nothing was sent for {self.idle_limit_s} s")

@@ -11,7 +11,6 @@ import fastapi
 from starlette.exceptions import HTTPException
 
 from omnijax.audio.formats import MEDIA_TYPES
-from omnijax.errors import InputError
 from omnijax.serving.jobs import Job
 from omnijax.serving.replies import LiveResponse, Outlet, header_text
 from omnijax.serving.schema import SpeechRequest
@@ -40,8 +39,7 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
 
 async def _speak(service: Service, body: SpeechRequest, request_id: str, arrived: float, outlet: Outlet) -> None:
     delivery = body.delivery(body.response_format or service.compat.file_format, service.compat)
-    if not (body.input.strip() or body.ambient_sound):
-        raise InputError("there is no text to speak", "input")
+    service.tts.requests.check_text(body.input)
     service.tts.engine.check_room(streamed=delivery != "whole")
     order = await service.order(body, service.compat.file_format)
     pieces = await service.pieces(order.narrator, body.input)

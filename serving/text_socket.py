@@ -9,7 +9,10 @@ from typing import Any
 import fastapi
 import pydantic
 
+from omnijax.conversation import user_turn
 from omnijax.errors import InputError
+from omnijax.options import Options
+from omnijax.prompting import check_unicode
 from omnijax.serving import limits
 from omnijax.serving.errors import Failure
 from omnijax.serving.jobs import Feed, Job
@@ -33,6 +36,10 @@ class _TextMessage(pydantic.BaseModel):
     text: Text
 
 
+class _UserMessage(_TextMessage):
+    audio: str | None = None
+
+
 @dataclasses.dataclass
 class _Unit:
     """A sentence, or whatever the granularity makes of the text."""
@@ -40,6 +47,7 @@ class _Unit:
     job: Job
     text: str
     place: dict[str, Any]  # its id and indices
+    chars: int = 0  # that wait to be spoken; -1 once it has ended, by a cap or an error perhaps before its text
 
 
 class TextSession(Session):
@@ -49,8 +57,10 @@ class TextSession(Session):
         super().__init__(service, socket)
         self.idle_limit_s = limits.FIRST_MESSAGE_S
         self._feed: Feed | None = None
-        self._granularity: Granularity = "none"
+        self._granularity: Granularity | None = None  # None for speech that follows the text token by token
         self._text = ""  # not yet a whole unit
+        self._live: _Unit | None = None  # being spoken while it is written
+        self._user = Options()  # what the next unit replies to
         self._outbox: collections.deque[_Unit | dict[str, Any]] = collections.deque()
         self._sender: asyncio.Task[None] | None = None
         self._utterance = self._sentence = self._segment = self._committed = self._waiting_chars = 0
@@ -59,6 +69,11 @@ class TextSession(Session):
     def busy(self) -> bool:
         """An utterance that has begun may be finished."""
         return bool(self._outbox or self._in_utterance)
+
+    @property
+    def awaits_client(self) -> bool:
+        """Once all its text so far has been spoken."""
+        return all(item is self._live for item in self._outbox)
 
     @property
     def _in_utterance(self) -> bool:
@@ -74,11 +89,14 @@ class TextSession(Session):
             await self._cancel()
         elif kind == "session.close":
             # What has been asked for is still sent. A client that wants none of it closes the socket.
+            await self._flush()
             self._post({"type": kind})
         elif len(self._outbox) >= limits.UNITS_PER_SOCKET:
             raise InputError("too much is waiting to be sent on this socket; read it before sending more")
         elif kind == "input.text":
             await self._append(_TextMessage.model_validate(message).text)
+        elif kind == "input.user":
+            await self._listen(_UserMessage.model_validate(message))
         elif kind == "input.commit":
             await self._flush()
             counts = {"segment_sentences": self._sentence - self._committed, "total_sentences": self._sentence}
@@ -90,7 +108,7 @@ class TextSession(Session):
             if self.service.draining:
                 self._post({"type": "session.close", "code": RESTARTING})
         else:
-            known = "input.text, input.commit, input.done, input.cancel, session.config or session.close"
+            known = "input.text, input.user, input.commit, input.done, input.cancel, session.config or session.close"
             raise InputError(f"there is no message type {kind!r:.60}; use {known}", "type")
 
     async def report(self, failure: Failure, message: dict[str, Any]) -> None:
@@ -111,7 +129,7 @@ class TextSession(Session):
             self._sender.cancel()
             await asyncio.wait([self._sender])
         self._outbox.clear()
-        self._sender, self._text, self._waiting_chars = None, "", 0
+        self._sender, self._live, self._text, self._waiting_chars = None, None, "", 0
 
     async def _configure(self, message: dict[str, Any]) -> None:
         if self._in_utterance:
@@ -121,9 +139,11 @@ class TextSession(Session):
         if config.subtitles:
             raise InputError("subtitles are not sent on a socket; each audio.done has its duration_s", "subtitles")
         order = await self.service.order(config, "pcm" if config.stream_audio else compat.socket_format)
-        await self.service.texts.run(order.narrator.request, "")  # so that an option which cannot work is refused now
+        await self.service.texts.run(order.narrator.checked_pieces, ".")  # so that a bad option is refused now
         self._feed = Feed(self.service, order, streamed=bool(config.stream_audio))
-        self._granularity = config.split_granularity or compat.socket_granularity
+        self._granularity = config.split_granularity or (
+            None if order.narrator.takes_live_text else compat.socket_granularity
+        )
         self.idle_limit_s = limits.IDLE_S
         if nested or compat.acknowledges_config:
             chosen = {"stream_audio": self._feed.streamed, "split_granularity": self._granularity}
@@ -132,7 +152,10 @@ class TextSession(Session):
     async def _append(self, text: str) -> None:
         if self._waiting_chars + len(self._text) + len(text) > limits.TEXT_CHARS:
             raise InputError(f"at most {limits.TEXT_CHARS} characters may wait to be spoken on a socket", "text")
+        check_unicode(text)
         self._text += text
+        if self._granularity is None:
+            return self._write_live()
         if self._granularity == "none":
             return
         most, clauses = self.service.tts.requests.piece_length, self._granularity == "clause"
@@ -144,29 +167,68 @@ class TextSession(Session):
         for unit in units:
             await self._say(unit)
 
+    async def _listen(self, said: _UserMessage) -> None:
+        if self._in_utterance:
+            raise InputError("input.user must come before an utterance's text", "type")
+        tts, clip = self.service.tts, await self.service.clip(said.audio) if said.audio else None
+        self._user = await self.service.clips.run(user_turn, tts.requests, tts.references, said.text, clip)
+
+    def _write_live(self) -> None:
+        if self._live is None and self._text.strip():
+            self._working_feed().narration.begin(**self._opening())
+            self._live = self._post_unit(self._text)
+        if self._live:
+            text, self._text = self._text, ""
+            if self._live.chars >= 0:
+                self._live.chars += len(text)
+                self._waiting_chars += len(text)
+                self._live.job.feed.narration.write(text)
+
     async def _flush(self) -> None:
         text, self._text = self._text.strip(), ""
-        if splitting.has_words(text) or (text and not self._sentence):
+        if self._live:
+            self._live.job.feed.narration.end()
+            self._live = None
+        elif splitting.has_words(text) or (text and not self._sentence):
             await self._say(text)
 
     async def _say(self, text: str) -> None:
-        assert self._feed is not None
         try:
-            pieces = await self.service.pieces(self._feed.order.narrator, text)
-            if self._feed.narration.ended:
-                self._feed = Feed(self.service, self._feed.order, streamed=self._feed.streamed)
-            self._feed.narration.say(pieces, follows=self._sentence > 0, fresh=self._sentence == 0)
+            pieces = await self.service.pieces(self._working_feed().order.narrator, text)
+            self._working_feed().narration.say(pieces, **self._opening())
         except Exception as error:
             return self._post({"type": "error", **_error_fields(self.service.failed(self.id, error)), "text": text})
-        unit_id = f"{self.id}.{self._utterance}.{self._sentence}"
-        place = {"id": unit_id, "utterance_index": self._utterance, "sentence_index": self._sentence}
-        self._post(_Unit(Job(self.service, self._feed, unit_id), text, place))
-        self._sentence += 1
+        self._post_unit(text).chars = len(text)
         self._waiting_chars += len(text)
 
+    def _working_feed(self) -> Feed:
+        assert self._feed is not None
+        if self._feed.narration.ended:
+            self._feed = Feed(self.service, self._feed.order, streamed=self._feed.streamed)
+        return self._feed
+
+    def _opening(self) -> dict[str, Any]:
+        """How the next unit begins."""
+        user, self._user = self._user, Options()
+        return {"follows": self._sentence > 0, "fresh": self._sentence == 0, "extra": user}
+
+    def _post_unit(self, text: str) -> _Unit:
+        assert self._feed is not None
+        unit_id = f"{self.id}.{self._utterance}.{self._sentence}"
+        place = {"id": unit_id, "utterance_index": self._utterance, "sentence_index": self._sentence}
+        self._post(unit := _Unit(Job(self.service, self._feed, unit_id), text, place))
+        self._sentence += 1
+        return unit
+
     async def _cancel(self) -> None:
+        """Names the utterance that was being heard, which may be one whose text is complete."""
+        unsent = {item["type"]: item for item in reversed(self._outbox) if isinstance(item, dict)}
+        heard = unsent.get("session.done")
+        current = self._end_utterance() if heard is None or self._sentence or self._text else None
         await self.stop("cancelled")
-        await self.send("input.cancelled", **self._end_utterance())
+        await self.send("input.cancelled", **_fields(heard or current or {}))
+        if "session.close" in unsent:
+            await self.close()
 
     def _end_utterance(self) -> dict[str, Any]:
         ended = {"session_id": self.id, "utterance_index": self._utterance, "total_sentences": self._sentence}
@@ -183,18 +245,19 @@ class TextSession(Session):
         while self._outbox:
             if isinstance(item := self._outbox[0], _Unit):
                 await self._send_unit(item)
-                self._waiting_chars -= len(item.text)
-            elif (kind := item.pop("type")) == "session.close":
-                await self.close(**item)
+                self._waiting_chars -= item.chars
+                item.chars = -1
+            elif item["type"] == "session.close":
+                await self.close(**_fields(item))
             else:
-                await self.send(kind, **item)
+                await self.send(item["type"], **_fields(item))
             self._outbox.popleft()
         self._sender = None
 
     async def _send_unit(self, unit: _Unit) -> None:
         job, order = unit.job, unit.job.order
         layout = {"format": order.file_format, **vars(order.layout)}
-        await self.send("audio.start", **unit.place, sentence_text=unit.text, **layout)
+        await self.send("audio.start", **unit.place, sentence_text=unit.text, **layout, **job.warning(unit.text))
         try:
             with job:
                 await self._send_audio(job)
@@ -214,6 +277,10 @@ class TextSession(Session):
             async for data in audio:
                 if data:
                     await self.send_bytes(data)
+
+
+def _fields(message: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in message.items() if name != "type"}
 
 
 def _error_fields(failure: Failure) -> dict[str, Any]:

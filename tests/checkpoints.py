@@ -22,6 +22,12 @@ def expected(name):
     return load_file(folder / "expected.safetensors"), json.loads((folder / "expected.json").read_text("utf-8"))
 
 
+def published_tensors(folder):
+    """The shapes in a folder of ../shared/published. Some manifests are the bare table."""
+    manifest = json.loads((folder / "tensors.json").read_text())
+    return manifest.get("tensors", manifest)
+
+
 def talker_config(
     codec, *, codebooks, width, layers, heads, kv_heads, head_dim, ffn, depth_heads, depth_ffn, rows=32768
 ):
@@ -118,13 +124,17 @@ TINY_MIMI = MIMI | {
 # fmt: on
 
 
+def write_index(folder):
+    if shards := sorted(folder.glob("model-*.safetensors")):
+        weight_map = {key: shard.name for shard in shards for key in list(safe_open(shard, "numpy").keys())}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
 def write_golden(folder):
     for name, config in GOLDEN_CONFIGS.items():
         shutil.copytree(DATA / "golden" / name / "weights", folder / name)
         (folder / name / "config.json").write_text(json.dumps(config))
-        if shards := sorted((folder / name).glob("model-*.safetensors")):
-            weight_map = {key: shard.name for shard in shards for key in list(safe_open(shard, "numpy").keys())}
-            (folder / name / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+        write_index(folder / name)
     return folder
 
 

@@ -33,6 +33,15 @@ def test_text_that_arrives_in_parts_loses_no_word(text, step):
     assert list(filter(str.isalnum, "".join(units) + rest)) == list(filter(str.isalnum, text))
 
 
+@pytest.mark.parametrize("want", [["Come at 5 p.m. today.", "Do."], ['"Why?" he said.', "So."], ["1. Eggs", "2. Milk"]])
+def test_a_character_at_a_time(want):
+    units, rest = [], ""
+    for character in "\n".join(want):
+        done, rest = splitting.finished_units(rest + character, 100)
+        units += done
+    assert [*units, rest] == want
+
+
 def test_sentences():
     want = ["Dr. Lee paid $3.50 [pause 1.5s] at once.", "Why?", "他说好。", "真的吗？", "The end"]
     assert splitting.pieces(" ".join(want), 600, by_sentence=True) == want

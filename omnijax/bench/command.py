@@ -41,6 +41,14 @@ class Settings:
     references: int = STANDARD_REFERENCES
     timeout_s: float = 120
     json_path: Path | None = None
+    fields: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def parse_fields(pairs: list[str]) -> dict[str, str]:
+    """From NAME=TEXT."""
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise InputError(f"--field must be NAME=TEXT, not {bad[0]!r}")
+    return {name: text for name, _, text in (pair.partition("=") for pair in pairs)}
 
 
 def benchmark(settings: Settings) -> bool:
@@ -70,7 +78,10 @@ def benchmark(settings: Settings) -> bool:
                 server = stack.enter_context(running_server(*arguments, on_line=_relay))
                 results["start_s"] = round(server.start_s, 1)
                 results["server_log"] = [line.rstrip() for line in server.log[:_MAX_LOG_LINES]]
-                target = Target(f"http://127.0.0.1:{server.port}")
+                target, (rate, channels) = Target(f"http://127.0.0.1:{server.port}"), server.layout()
+                settings = dataclasses.replace(
+                    settings, sample_rate=settings.sample_rate or rate, channels=settings.channels or channels
+                )
             _measure(settings, _load(settings, target), results, samples)
     finally:
         # A benchmark that measured nothing leaves an earlier file as it was.
@@ -107,7 +118,7 @@ def _profile(settings: Settings) -> Profile:
     model = {"model": settings.serve["--model"]} if settings.url and "--model" in settings.serve else {}
     return dataclasses.replace(
         profile,
-        fields={**profile.fields, **model},
+        fields={**profile.fields, **model, **settings.fields},
         sample_rate=settings.sample_rate or profile.sample_rate,
         channels=settings.channels or profile.channels,
     )

@@ -1,6 +1,8 @@
 """`omnijax serve` in a process of its own."""
 
 import contextlib
+import http.client
+import json
 import os
 import re
 import subprocess
@@ -23,6 +25,14 @@ class Server(NamedTuple):
     port: int
     start_s: float  # from launching the process until it listens
     log: list[str]  # grows while the server runs, and is complete once it has been stopped
+    pid: int = 0
+
+    def layout(self) -> tuple[int, int]:
+        """The model's own sample rate and channels."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as link:
+            link.request("GET", "/v1/models")
+            (model,) = json.load(link.getresponse())["data"]
+        return model["sample_rate"], model["channels"]
 
     @property
     def peak_memory_gb(self) -> float | None:
@@ -38,9 +48,10 @@ def running_server(
     """Starts a server on a free loopback port, and stops it afterwards. `on_line` is given each line of its log."""
     log: list[str] = []
     command = [sys.executable, "-m", "omnijax", "serve", "--port", "0", *arguments]
+    inherited = {name: value for name, value in os.environ.items() if name != "OMNIJAX_API_KEY"}
     started = time.monotonic()
     process = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", env=os.environ | (env or {})
+        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", env=inherited | (env or {})
     )
 
     def lines() -> Iterator[str]:
@@ -59,7 +70,7 @@ def running_server(
         else:
             raise _early_end(process.wait(), log)
         reader.start()
-        yield Server(int(ready[1]), time.monotonic() - started, log)
+        yield Server(int(ready[1]), time.monotonic() - started, log, process.pid)
     finally:
         try:
             process.terminate()

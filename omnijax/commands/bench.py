@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights
+from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights, Variant
 from omnijax.errors import OmnijaxError
 
 
@@ -23,6 +23,9 @@ def bench(
         int | None, typer.Option(min=1, help="In each run. By default 8 a stream and at least 1088; 32 for one stream.")
     ] = None,
     references: Annotated[int, typer.Option(min=0, help="Different voices to clone; 0 sends none.")] = 666,
+    field: Annotated[
+        list[str] | None, typer.Option(help="NAME=TEXT to send with every request, such as instructions=Calm.")
+    ] = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="A file for the results.")] = None,
     url: Annotated[str | None, typer.Option(help="A running server. Without it, the benchmark starts one.")] = None,
     profile: Annotated[
@@ -34,6 +37,7 @@ def bench(
     timeout: Annotated[float, typer.Option(help="A request fails when nothing comes for this many seconds.")] = 120,
     max_streams: Annotated[int | None, typer.Option(min=1, help="As for serve.")] = None,
     codec: Codec = None,
+    variant: Variant = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
     random_weights: RandomWeights = None,
@@ -42,7 +46,7 @@ def bench(
     from omnijax.bench import command
     from omnijax.bench.workload import parse_runs
 
-    flags = {"--model": model, "--codec": codec, "--dtype": dtype, "--quantize": quantize}
+    flags = {"--model": model, "--codec": codec, "--dtype": dtype, "--quantize": quantize, "--variant": variant}
     flags |= {"--max-streams": str(max_streams) if max_streams else None, "--random-weights": random_weights}
     settings = command.Settings(
         parse_runs(runs, workload, streams, requests),
@@ -55,6 +59,7 @@ def bench(
         references=references,
         timeout_s=timeout,
         json_path=json_path,
+        fields=command.parse_fields(field or []),
     )
     if not command.benchmark(settings):
         raise OmnijaxError("some requests failed")

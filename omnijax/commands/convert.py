@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from omnijax.commands.flags import Codec
+from omnijax.commands.flags import Codec, Variant
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ def convert(
     source: Annotated[str, typer.Argument(help="An alias, a hub id, or a folder in the published layout.")],
     dest: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     codec: Codec = None,
+    variant: Variant = None,
 ) -> None:
     """Copy a model and its codec into one self-contained Orbax checkpoint."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Nothing is computed, so the GPU is left to others.
@@ -42,7 +43,7 @@ def convert(
             bar.start()
 
     try:
-        conversion.convert(source, dest, codec, show)
+        conversion.convert(source, dest, codec, show, variant)
     finally:
         if bar.live.is_started:
             bar.stop()

@@ -7,9 +7,17 @@ import typer
 
 Model = Annotated[
     str | None,
-    typer.Option("--model", "-m", help="An alias (demo, the default, or local), a hub id, or a folder."),
+    typer.Option(
+        "--model",
+        "-m",
+        help="A hub id, a folder, or an alias: demo (the default), local, nano, realtime, tts, ttsd, sound-effect, "
+        "voice-generator.",
+    ),
 ]
 Codec = Annotated[str | None, typer.Option(help="A hub id or folder, in place of the codec that the model names.")]
+Variant = Annotated[
+    str | None, typer.Option(help="For a Delay model: tts, tts_v1_5, ttsd, sound_effect or voice_generator.")
+]
 Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16. By default bfloat16 on a GPU, else float32.")]
 Quantize = Annotated[
     str | None, typer.Option(help="fp8: 8-bit products in the backbone. Less exact; faster on Hopper.")
@@ -18,5 +26,5 @@ VoicesDir = Annotated[
     Path | None, typer.Option(help="The folder of named voices. By default ~/.local/share/omnijax/voices.")
 ]
 RandomWeights = Annotated[
-    str | None, typer.Option(help="In place of --model: random weights at this model's published sizes (local).")
+    str | None, typer.Option(help="In place of --model: random weights at this alias's published sizes.")
 ]

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from omnijax.commands.flags import Codec, Dtype, Model, Quantize, VoicesDir
+from omnijax.commands.flags import Codec, Dtype, Model, Quantize, Variant, VoicesDir
 from omnijax.errors import InputError
 from omnijax.options import Options, checked_options
 
 if TYPE_CHECKING:
+    from omnijax.api import RefAudio
     from omnijax.narration import Spoken
 
 logger = logging.getLogger(__name__)
@@ -32,9 +33,11 @@ def say(
     subtitles: Annotated[Path | None, typer.Option(help="An .srt or .vtt file for the sentences' times.")] = None,
     voice: Annotated[str | None, typer.Option(help="A stored voice, or one of OpenAI's names such as alloy.")] = None,
     ref_audio: Annotated[Path | None, typer.Option(help="A clip of the voice to use.")] = None,
+    ref_audio_2: Annotated[Path | None, typer.Option(help="The second speaker of a dialogue.")] = None,
     ref_text: Annotated[str | None, typer.Option(help="The clip's transcript, to continue from it.")] = None,
     language: Annotated[str | None, typer.Option(help="A name or an ISO code, such as French or fr.")] = None,
     instructions: Annotated[str | None, typer.Option(help="How to speak.")] = None,
+    ambient_sound: Annotated[str | None, typer.Option(help="The sound to make, for sound-effect.")] = None,
     duration: Annotated[float | None, typer.Option(min=0, max=86400, help="Wanted seconds: a hint.")] = None,
     speed: Annotated[float, typer.Option(help="From 0.25 to 4. The pitch is kept.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Makes the speech repeatable.")] = None,
@@ -43,8 +46,10 @@ def say(
     top_k: int | None = None,
     top_p: float | None = None,
     repetition_penalty: float | None = None,
+    num_codebooks: Annotated[int | None, typer.Option(help="For nano: fewer give a rougher sound.")] = None,
     voices_dir: VoicesDir = None,
     codec: Codec = None,
+    variant: Variant = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
 ) -> None:
@@ -58,24 +63,26 @@ def say(
     options = Options(ref_text=ref_text, language=language_name(language), instructions=instructions, seed=seed)
     options.update(Options(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty))
     options.update(Options(max_frames=max_frames, split="sentence" if subtitles else None))
+    options.update(Options(ambient_sound=ambient_sound, num_codebooks=num_codebooks))
     checked_options(options)
     checked_speed(speed)
     file_format_of(output)
     if subtitles:
         subtitle_format_of(subtitles)
-    _check_paths([output, subtitles], {"reference": ref_audio, "text": file})
+    _check_paths([output, subtitles], {"reference": ref_audio, "second reference": ref_audio_2, "text": file})
     if voice and not ref_audio:
         VoiceStore(voices_dir).check_name(voice)
-    text = _text(text, file, encoding)
+    text = "" if ambient_sound and not (text or file) else _text(text, file, encoding)
 
     from omnijax.loading import load
 
-    tts = load(model, codec, dtype, max_streams=1, quantize=quantize, voices_dir=voices_dir)
+    tts = load(model, codec, dtype, max_streams=1, quantize=quantize, voices_dir=voices_dir, variant=variant)
     if duration and duration > 0:
         options["duration_frames"] = max(1, int(duration * tts.sample_rate / tts.codec.hop))
+    clips: RefAudio = [ref_audio, ref_audio_2] if ref_audio_2 else ref_audio
     logger.info("Speaking. The first run compiles, and later ones are quicker")
     with _progress(text) as progress:
-        tally = tts.speak_to_file(text, output, ref_audio, voice, speed=speed, progress=progress, **options)
+        tally = tts.speak_to_file(text, output, clips, voice, speed=speed, progress=progress, **options)
     if subtitles:
         save_subtitles(tally.segments, subtitles, speed)
     logger.info("Wrote %s: %.1f s, seed %d", output, tally.seconds / speed, tally.seed)
@@ -120,7 +127,9 @@ def _progress(text: str) -> Iterator[Callable[["Spoken"], None]]:
     def show(piece: "Spoken") -> None:
         nonlocal done
         done, before = done + len("".join(piece.text.split())), done
-        if piece.finish_reason == "length":
+        if not len(piece.frames):
+            logger.warning("The model said nothing for %.60r", piece.text)
+        elif piece.finish_reason == "length":
             cause = {"loop": ", as it was looping", "runaway": ", as it ran on"}.get(piece.guard or "", "")
             logger.warning("The speech was cut off after %d frames%s: %.60r", len(piece.frames), cause, piece.text)
         bar.update(task, completed=done)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights, VoicesDir
+from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights, Variant, VoicesDir
 
 
 def serve(
@@ -37,6 +37,7 @@ def serve(
         list[str] | None, typer.Option(help="A web site, such as https://example.com, whose pages may call the server.")
     ] = None,
     codec: Codec = None,
+    variant: Variant = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
     random_weights: RandomWeights = None,
@@ -64,4 +65,5 @@ def serve(
         voices_dir=voices_dir,
         other_names=tuple(served_model_name or ()),
         settings=settings,
+        variant=variant,
     )

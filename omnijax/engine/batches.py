@@ -1,5 +1,6 @@
 """Turns the scheduler's spans into a step's inputs, padded to a bucket. NumPy, on the host."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,8 +31,12 @@ def talker_inputs(
         seed_high=_column([r.seed >> 32 for r in requests], count, np.uint32),
         seed_low=_column([r.seed & 0xFFFFFFFF for r in requests], count, np.uint32),
         frame_index=_column([span.frame_index for span in spans], count, padding=-1),
+        repetition_window=_column([r.repetition_window for r in requests], count),
+        num_codebooks=_column([r.num_codebooks for r in requests], count),
     )
     rows = _packed(spans, [r.rows for r in requests], (size, 1 + num_codebooks))
+    if any(r.feed for r in requests):
+        _feed_text(rows, spans)
     return TalkerInputs(rows, _segments(spans, count), page_table, sampling)
 
 
@@ -41,8 +46,10 @@ def codec_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least
         # A tail is padded to a whole chunk, so that `omnijax say` needs one codec program and not one for each length.
         at_least = max(at_least, MAX_CHUNK_FRAMES)
     size, count = plan.codec_shape(max(at_least, sum(span.length for span in spans)), len(spans))
-    primers = [span.stream.request.primer for span in spans]
+    primers = [span.stream.primer for span in spans]
     codes = _packed(spans, primers, (size, num_codebooks))
+    if spans and not spans[0].stream.steady:
+        _send_frames(codes, spans)
     return CodecInputs(codes, _segments(spans, count), _column([len(primer) for primer in primers], count))
 
 
@@ -54,6 +61,19 @@ def _packed(spans: Sequence[Span], known: Sequence[np.ndarray], shape: tuple[int
             packed[start : start + len(part)] = part
         start += span.length
     return packed
+
+
+def _feed_text(rows: np.ndarray, spans: Sequence[Span]) -> None:
+    for span, end in zip(spans, itertools.accumulate(span.length for span in spans), strict=True):
+        if (feed := span.stream.request.feed) and 0 < span.frame_index <= len(feed.ids):
+            rows[end - 1, 0] = feed.ids[span.frame_index - 1]
+
+
+def _send_frames(codes: np.ndarray, spans: Sequence[Span]) -> None:
+    for span, end in zip(spans, itertools.accumulate(span.length for span in spans), strict=True):
+        first = span.position - len(span.stream.primer)
+        if frames := span.stream.frames[max(first, 0) : max(first + span.length, 0)]:
+            codes[end - len(frames) : end] = frames
 
 
 def _segments(spans: Sequence[Span], count: int) -> Segments:

@@ -37,7 +37,8 @@ class Device:
     ) -> None:
         self.plan, self._talker, self._codec = plan, talker, codec
         self.frame_s = codec.format.hop / codec.format.sample_rate if codec else None
-        self.sample_rate = codec.format.sample_rate if codec else 0
+        self.sample_rate, self.channels = (codec.format.sample_rate, codec.format.channels) if codec else (0, 0)
+        self.playable_codes = None if talker.steady else talker.codebook_size
         program = functools.partial(Program, keep=runtime.on_gpu(), graphs=graphs)
         self.talker_program = program("talker_step", talker_step, talker)
         name, step = "codec_step_pcm16" if pcm16 else "codec_step", functools.partial(codec_step, pcm16=pcm16)
@@ -121,7 +122,8 @@ class Device:
         assert self.codec_program is not None
         inputs = codec_inputs(spans, self.plan, self._talker.num_codebooks, at_least)
         if self._graphs:
-            return self.codec_program.replay(self._graphs[1], inputs, after=self._graphs[0])
+            after = self._graphs[0] if self._talker.steady else None  # Otherwise its frames are all in its inputs.
+            return self.codec_program.replay(self._graphs[1], inputs, after=after)
         state, audio = self.codec_program(self._decoding_state(), inputs)
         self._keep_decoding_state(state)
         audio.copy_to_host_async()

@@ -17,6 +17,7 @@ from omnijax.errors import EngineError, OverloadedError
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.0004
+_PARKED_POLL_S = 0.05  # for a cancel, which wakes nobody
 
 
 class _Queued(NamedTuple):
@@ -40,6 +41,7 @@ class Engine:
         self._open: set[Stream] = set()
         self._inbox: list[Stream] = []
         self._looping = False
+        self._news = threading.Event()
         self._decoding: collections.deque[tuple[list[Span], Result]] = collections.deque()
 
     @property
@@ -58,9 +60,9 @@ class Engine:
         self, request: Request, sink: Sink, *, streamed: bool = True, follows: bool = False, speed: float = 1
     ) -> Stream:
         """Queues a request. Without `streamed` its audio comes in fewer, larger chunks. See `Stream` for the rest."""
-        if not 0 < len(request.rows) <= self.plan.context_rows - request.max_frames + 1:
+        if not 0 < len(request.rows) <= self.plan.context_rows - request.max_frames - request.spare_steps + 1:
             raise ValueError(f"the prompt and max_frames must fit into {self.plan.context_rows} rows")
-        stream = Stream(request, sink, streamed, follows=follows, speed=speed, submitted_at=time.monotonic())
+        stream = Stream(request, sink, streamed, follows, speed, self.device.playable_codes, time.monotonic())
         with self._lock:
             if not self.healthy:
                 raise EngineError("the device failed and could not be set up again; restart the program")
@@ -71,7 +73,12 @@ class Engine:
             if not self._looping:
                 _EngineThread(self).start()
                 self._looping = True
+        self.wake()
         return stream
+
+    def wake(self) -> None:
+        """To be called after adding to a request's feed, or closing it."""
+        self._news.set()
 
     def cancel_all(self) -> None:
         """Ends every request without a last event."""
@@ -82,6 +89,7 @@ class Engine:
     def _loop(self) -> None:
         queued = None
         while self._take_inbox(idle=queued is None):
+            was_busy = queued is not None
             try:
                 queued, previous = self._queue_steps(), queued
                 if previous:
@@ -94,9 +102,12 @@ class Engine:
                 queued = None
                 self._recover(error)
             self._announce_closed()
+            if queued is None and not was_busy and any(stream.parked for stream in self.scheduler.running):
+                self._news.wait(_PARKED_POLL_S)
 
     def _take_inbox(self, idle: bool) -> bool:
         """False, and the thread is given up, when there is nothing left to do."""
+        self._news.clear()
         with self._lock:
             for stream in self._inbox:
                 self.scheduler.enqueue(stream)

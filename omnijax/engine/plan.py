@@ -15,11 +15,14 @@ MAX_CONTEXT_ROWS = 8192
 
 _MIN_CONTEXT_PAGES = 16
 _FEWER_SEGMENTS = 128
+_SMALL_TALKER_BYTES = 128 << 20
+_CPU_CACHE_BYTES = 256 << 20  # A CPU's memory is other programs' too.
 _TYPICAL_PAGES = 6  # a cloned voice and ten seconds of speech, with some to spare
 # A GPU takes as long over a few rows as over one, so its buckets are sparse at the small end.
 _GPU_ROW_BUCKETS = (16, 64, 128, 256, 384, 512, 768, 1024)
 _GPU_FRAME_BUCKETS = (2, 16, 64, 128, 256, 512)
 _CPU_ROW_BUCKETS = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
+_LEAST_PROMPT_BUCKET = 16
 _CPU_FRAME_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -32,6 +35,7 @@ class Plan:
     context_pages: int  # the most that one stream may hold
     row_buckets: tuple[int, ...]
     frame_buckets: tuple[int, ...]
+    chunk_growth: float = 1  # how much longer than one frame a chunk is, for each frame before it
 
     @property
     def context_rows(self) -> int:
@@ -63,6 +67,11 @@ def num_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def is_small(talker: TalkerModel) -> bool:
+    """Whether a CPU can run several of its streams faster than speech."""
+    return num_bytes(talker) < _SMALL_TALKER_BYTES
+
+
 def make_plan(
     talker: TalkerModel, codec: CodecModel | None, free_bytes: int, *, max_streams: int, gpu: bool, exact: bool = False
 ) -> Plan:
@@ -91,9 +100,12 @@ def make_plan(
     context_pages = min(wanted_context, (free_bytes - fixed - least_slots * typical_slot) // page)
     slots = min(max_streams, (free_bytes - fixed - context_pages * page) // typical_slot)
     # Long speech may take up to a third of the memory, which leaves room for a second model in the process.
-    useful_pages = min(slots * context_pages, max(context_pages + slots * _TYPICAL_PAGES, free_bytes // 3 // page))
+    generous = min(free_bytes // 3, free_bytes if gpu else _CPU_CACHE_BYTES) // page
+    useful_pages = min(slots * context_pages, max(context_pages + slots * _TYPICAL_PAGES, generous))
 
     rows, frames = (_GPU_ROW_BUCKETS, _GPU_FRAME_BUCKETS) if gpu else (_CPU_ROW_BUCKETS, _CPU_FRAME_BUCKETS)
+    if not gpu:  # Every program costs a CPU memory too, and no step needs more single rows than there are streams.
+        rows = tuple(size for size in rows if size < 2 * slots or size >= _LEAST_PROMPT_BUCKET)
     return Plan(
         slots=slots,
         pages=min(useful_pages, (free_bytes - fixed - slots * slot) // page),
@@ -102,6 +114,8 @@ def make_plan(
         row_buckets=_up_to(rows, max(8 * slots, 512) if gpu else max(4 * slots, 128)),
         # Streams make a frame a step, continuations bring as much again, and a busy GPU lets steps pass between calls.
         frame_buckets=_up_to(frames, max(8 * slots, 64) if gpu else max(2 * slots, 16)),
+        # Chunks that double must be made at twice the speed of speech, which a CPU manages only for a small talker.
+        chunk_growth=1 if gpu or is_small(talker) else 1 / 8,
     )
 
 

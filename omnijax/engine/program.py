@@ -92,6 +92,8 @@ class Program:
         options = GPU_COMPILER_OPTIONS | (GRAPH_COMPILER_OPTIONS if self._graphs else {})
         compiled = lowered.compile(options if runtime.on_gpu() else None)
         executables.save(file, compiled)
+        if not runtime.on_gpu():
+            runtime.release_host_memory()
         return compiled
 
     def _file(self, state: State, inputs: Any) -> Path | None:
@@ -111,7 +113,8 @@ def compile_all(calls: Iterable[tuple[Program, State, Any]]) -> None:
     missing = {(program, _shapes(inputs)): (state, inputs) for program, state, inputs in calls}
     missing = {(program, key): call for (program, key), call in missing.items() if key not in program._compiled}
     files = [program._file(*call) for (program, _), call in missing.items()]
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    # For a CPU, one compilation keeps several cores busy and takes half a gigabyte.
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count() if runtime.on_gpu() else 1) as pool:
         pending = {}
         for (program, key), file, kept in zip(missing, files, pool.map(executables.load, files), strict=True):
             if kept is not None:

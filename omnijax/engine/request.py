@@ -1,12 +1,25 @@
 """What goes into the engine and what comes out. Plain data."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 FinishReason = Literal["stop", "length"]
+
+
+@dataclasses.dataclass(eq=False)
+class TextFeed:
+    """The text ids of the rows after a prompt, one for each step. Another thread may add to it until it closes it.
+
+    A stream that has used them all is parked while the feed is open. After that, the frame head chooses the id.
+    """
+
+    ids: list[int] = dataclasses.field(default_factory=list)
+    is_open: bool = False
+    max_frames: float = math.inf  # a further cap, which is known only once the text is
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,9 +36,15 @@ class Request:
     repetition_penalty: float
     stop_temperature: float
     max_repeats: int = 0  # it ends with "length" after this many frames in a row that it has drawn before
+    repetition_window: int = 2**30
+    num_codebooks: int = 2**30
+    spare_steps: int = 0  # how many steps may give nothing to play
+    unplayed: int = 0  # how many of the frames that are drawn first belong to the primer
+    feed: TextFeed | None = None
     # For the user; the engine does not read these.
     notices: tuple[str, ...] = ()
     audio_rows: int = 0
+    carried_rows: int = 0  # the first rows, which are not this turn's own
 
 
 class Generation(NamedTuple):

@@ -5,18 +5,19 @@ a stream turns out to have stopped, whatever was queued for it after that point 
 """
 
 import collections
-import dataclasses
 import enum
 import itertools
-from typing import NamedTuple
 
 import numpy as np
 
 from omnijax.engine.pace import Pace
 from omnijax.engine.plan import Plan, bucket_for
-from omnijax.engine.request import FinishReason, Generation, Request, Sink
+from omnijax.engine.request import Generation
+from omnijax.engine.stream import Span, Stream
 from omnijax.errors import OverloadedError
 from omnijax.pallas_kernels import PAGE_ROWS
+
+__all__ = ["MAX_CHUNK_FRAMES", "WAITING_FRAMES", "Scheduler", "Span", "Stream"]
 
 MAX_CHUNK_FRAMES = 16
 WAITING_FRAMES = 64
@@ -38,54 +39,6 @@ class _Need(enum.IntEnum):
     GROWN = 2  # its next chunk is complete
     SOON = 3  # its first or last audio waits
     NOW = 4  # its player is about to run dry
-
-
-@dataclasses.dataclass(eq=False)
-class Stream:
-    """One request's progress. Only `cancel` may be called from another thread."""
-
-    request: Request
-    sink: Sink
-    streamed: bool  # someone is listening, so the first chunks are short
-    follows: bool = False  # it goes on from speech that is playing, so it is first in the queue and never refused
-    speed: float = 1  # at which it is played
-    submitted_at: float = 0.0
-    waited_s: float = 0.0
-    cancelled: bool = False
-    closed: bool = False
-    slot: int = -1
-    pages: list[int] = dataclasses.field(default_factory=list)
-    rows_queued: int = 0
-    frames_queued: int = 0
-    frames: list[np.ndarray] = dataclasses.field(default_factory=list)
-    distinct_frames: set[bytes] = dataclasses.field(default_factory=set)
-    repeats: int = 0  # how many of the last frames had been drawn before
-    finish_reason: FinishReason | None = None
-    codec_position: int = 0  # frames queued for the codec, the primer included
-    frames_delivered: int = 0
-    dry_at: float = 0.0  # when a player that started on the first chunk runs out
-
-    def cancel(self) -> None:
-        """Frees the stream's slot within a step. An event already on its way may still arrive."""
-        self.cancelled = True
-
-    @property
-    def frames_waiting(self) -> int:
-        """Frames that the codec could take now."""
-        return len(self.request.primer) + self.frames_queued - self.codec_position
-
-
-class Span(NamedTuple):
-    """One stream's share of a step: `length` rows or frames from `position`."""
-
-    stream: Stream
-    position: int
-    length: int
-
-    @property
-    def frame_index(self) -> int:
-        """The frame that a talker span draws; negative while the prompt goes on."""
-        return self.position + self.length - len(self.stream.request.rows)
 
 
 class Scheduler:
@@ -122,14 +75,14 @@ class Scheduler:
         self._admit(now)
         self._refuse_overdue(now)
         ready = [stream for stream in self.running if self._can_talk(stream)]
-        ready.sort(key=lambda stream: (stream.frames_queued == 0, stream.dry_at))
+        ready.sort(key=lambda stream: (stream.steps_queued <= 0, stream.dry_at))
         wanted = [max(len(stream.request.rows) - stream.rows_queued, 1) for stream in ready]
-        room, spans = self._rows_to_fill(sum(wanted), sum(stream.frames_queued > 0 for stream in ready)), []
+        room, spans = self._rows_to_fill(sum(wanted), sum(stream.steps_queued > 0 for stream in ready)), []
         for stream, rows in zip(ready, wanted, strict=True):
             if (length := min(room, rows)) and self._grow(stream, stream.rows_queued + length):
                 spans.append(span := Span(stream, stream.rows_queued, length))
                 stream.rows_queued += length
-                stream.frames_queued += span.frame_index >= 0
+                stream.frames_queued += stream.steady and span.frame_index >= 0
                 room -= length
         self._talking = len(spans)
         return spans
@@ -170,8 +123,9 @@ class Scheduler:
         if stream.closed or stream.finish_reason or span.frame_index < 0:
             return
         if not stop:
-            stream.frames.append(frame)
-        if stop or self._loops(stream) or len(stream.frames) == stream.request.max_frames:
+            stream.take(frame)
+        capped = len(stream.frames) >= stream.max_frames or span.frame_index + 1 >= stream.max_steps
+        if stop or capped or stream.loops:
             stream.finish_reason = "stop" if stop else "length"
             stream.frames_queued = len(stream.frames)
             self._release_pages(stream)
@@ -180,7 +134,7 @@ class Scheduler:
     def on_audio(self, span: Span, audio: np.ndarray, now: float) -> None:
         """Takes a codec span's audio [frames, hop, channels]. The frames in it must have been reported first."""
         stream = span.stream
-        first = span.position - len(stream.request.primer)
+        first = span.position - len(stream.primer)
         audio = audio[max(-first, 0) : max(len(stream.frames) - first, 0)]
         if stream.closed or not len(audio):
             return
@@ -210,18 +164,10 @@ class Scheduler:
             for stream in list(itertools.takewhile(lambda s: now - s.submitted_at > most, newcomers)):
                 self._close(stream, OverloadedError(f"the server is busy: no slot came free in {most:g} s"))
 
-    def _loops(self, stream: Stream) -> bool:
-        if not stream.request.max_repeats:
-            return False
-        frame = stream.frames[-1].tobytes()
-        stream.repeats = stream.repeats + 1 if frame in stream.distinct_frames else 0
-        stream.distinct_frames.add(frame)
-        return stream.repeats >= stream.request.max_repeats
-
     def _admit(self, now: float) -> None:
         while self.waiting and self.free_slots:
             stream = self.waiting[0]
-            if len(self.running) >= self.capacity and any(other.streamed for other in (stream, *self.running)):
+            if self._is_at_capacity(stream):
                 return
             # A spare page for each stream that is speaking keeps newcomers from starving them.
             if not self._grow(stream, len(stream.request.rows), spare=sum(bool(s.pages) for s in self.running)):
@@ -229,6 +175,12 @@ class Scheduler:
             stream.slot, stream.dry_at = self.free_slots.pop(), now + _FIRST_AUDIO_ALLOWANCE_S
             stream.waited_s = max(now - stream.submitted_at, 0)
             self.running.append(self.waiting.popleft())
+
+    def _is_at_capacity(self, newcomer: Stream) -> bool:
+        if len(self.running) < (capacity := self.capacity):
+            return False
+        active = [stream for stream in self.running if not stream.parked]
+        return len(active) >= capacity and any(stream.streamed for stream in (newcomer, *active))
 
     def _grow(self, stream: Stream, rows: int, spare: int = 0) -> bool:
         """Gives the stream pages for `rows`, if that leaves the oldest stream enough to reach a full context.
@@ -248,8 +200,8 @@ class Scheduler:
     def _can_talk(self, stream: Stream) -> bool:
         # A queued codec step may not have read its frames yet, since it can run beside the talker.
         undecoded = stream.frames_queued - stream.frames_delivered if self._frame_s else 0
-        unfinished = not stream.finish_reason and stream.frames_queued < stream.request.max_frames
-        return unfinished and undecoded < WAITING_FRAMES
+        unfinished = not stream.finish_reason and stream.steps_queued < stream.max_steps
+        return unfinished and undecoded < WAITING_FRAMES and not stream.parked
 
     def _time_step(self, now: float) -> None:
         """Steps with and without a codec call differ, so this is the longest of the last few."""
@@ -274,7 +226,7 @@ class Scheduler:
     def _need(self, stream: Stream, now: float) -> _Need:
         if not self._frame_s or not stream.frames_queued or (waiting := stream.frames_waiting) <= 0:
             return _Need.NONE
-        decoded = stream.codec_position - len(stream.request.primer)
+        decoded = stream.codec_position - len(stream.primer)
         # A lone stream is left to the rule below, so that its bytes never depend on timing.
         if stream.streamed and decoded > 0 and len(self.running) > 1:
             buffered_s = stream.dry_at - now + (decoded - stream.frames_delivered) * self._frame_s
@@ -282,8 +234,10 @@ class Scheduler:
                 return _Need.NOW
         if decoded < stream.streamed or not self._can_talk(stream):
             return _Need.SOON
-        # Chunks of 1, 2, 4 ... frames: each may take as long to make as all those before it take to play.
-        grown = min(decoded + 1, MAX_CHUNK_FRAMES) if stream.streamed else MAX_CHUNK_FRAMES
+        # As a rule 1, 2, 4 ... frames: each chunk may take as long to make as all those before it take to play.
+        grown = (
+            min(int(decoded * self.plan.chunk_growth) + 1, MAX_CHUNK_FRAMES) if stream.streamed else MAX_CHUNK_FRAMES
+        )
         return _Need.GROWN if waiting >= grown else _Need.SPARE
 
     def _close_if_done(self, stream: Stream) -> None:

@@ -1,7 +1,8 @@
 """The engine's two device steps. Each takes rows or frames of many streams, packed end to end.
 
 A row or frame that the host knows is sent with the step. One that the device made stays there, and
-is sent as `ON_DEVICE`: so frames reach the codec, and the next step, without visiting the host.
+is sent as `ON_DEVICE`: so frames reach the codec, and the next step, without visiting the host. The host may
+also send a row's text id alone.
 """
 
 from typing import NamedTuple
@@ -62,6 +63,7 @@ def talker_step(talker: TalkerModel, state: TalkerState, inputs: TalkerInputs) -
     rows = jnp.where(inputs.rows == ON_DEVICE, own_rows, inputs.rows)
     with jax.named_scope("backbone"):
         hidden, pages = talker.backbone(talker.embed(rows), state.pages, segments, inputs.page_table)
+    state = state._replace(history=talker.read_rows(state.history, rows, segments))
     history = jax.tree.map(lambda x: x[segments.slot], state.history)
     drawn, history = talker.draw_frame(hidden[segments.end - 1], history, inputs.sampling)
 

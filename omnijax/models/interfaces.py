@@ -30,6 +30,14 @@ class TalkerModel(nnx.Module, abc.ABC):
     num_codebooks: int
     codebook_size: int
     max_rows: int
+    steady = True
+    """Whether every step gives a frame to play, which then goes to the codec without visiting the host.
+
+    If not, the host looks at each frame first, and plays those whose codes all lie within the codebooks.
+    """
+
+    def prepare_for_cpu(self) -> None:
+        """May rearrange the weights in place, into a form that is slower to compile and quicker on a CPU."""
 
     @abc.abstractmethod
     def embed(self, rows: jax.Array) -> jax.Array:
@@ -39,9 +47,16 @@ class TalkerModel(nnx.Module, abc.ABC):
     def empty_history(self, slots: int) -> State:
         """What the frame head keeps between frames; every array has the slot axis first."""
 
+    def read_rows(self, history: State, rows: jax.Array, segments: Segments) -> State:
+        """Shows a frame head every packed row, prompts included, with the history of all slots. Most need not look."""
+        return history
+
     @abc.abstractmethod
     def draw_frame(self, hidden: jax.Array, history: State, sampling: Sampling) -> tuple[Drawn, State]:
-        """The frame head, over hidden [streams, width]. At frame 0 it must ignore the history it is given."""
+        """The frame head, over hidden [streams, width]. At frame 0, its history is the last stream's.
+
+        So it must be ignored then, unless `read_rows` has cleared it at position 0.
+        """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The Local talker (MOSS-TTS-Local-Transformer-v1.5): a Qwen3 backbone, and a depth transformer for each frame."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from omnijax.models.depth import Choose, draw_codes
 from omnijax.models.interfaces import Drawn, TalkerModel
-from omnijax.models.layers import Init, Linear, entry, project
+from omnijax.models.layers import Init, Linear, entry
 from omnijax.models.sampling import Sampling, draw, draw_code, temper
 from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
 
@@ -86,29 +86,10 @@ class LocalTalker(TalkerModel):
         return Drawn(row, frame.codes, stop == 1), seen | jax.nn.one_hot(frame.codes, self.codebook_size, dtype=bool)
 
     @jax.named_scope("depth")
-    def run_depth(self, hidden: jax.Array, choose: Callable[[jax.Array, jax.Array], jax.Array]) -> DepthPass:
+    def run_depth(self, hidden: jax.Array, choose: Choose) -> DepthPass:
         """Runs one frame from hidden [streams, width]. `choose(k, logits)` gives the codes of codebook k."""
         tables = self.audio_tables[...]
         heads = tables if self.audio_heads is None else self.audio_heads[...]
-
-        # Stacking a kernel's results makes XLA run it twice, so what serving needs is gathered in the carry.
-        def step(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, jax.Array]]:
-            k, x, cache, codes, first_output = carry
-            output, cache = self.depth(x, cache, k)
-            logits = project(output, entry(heads, k), jnp.float32)
-            code = choose(k, logits)
-            codes = jnp.where(jnp.arange(self.num_codebooks) == k, code[:, None], codes)
-            x = tables[k, code].astype(jnp.float32)
-            return (k + 1, x, cache, codes, jnp.where(k == 0, output, first_output)), (logits, output)
-
         cache = self.depth.empty_cache(self.num_codebooks, len(hidden))
-        start: tuple[jax.Array, ...] = (
-            jnp.int32(0),
-            hidden,
-            cache,
-            jnp.zeros((len(hidden), self.num_codebooks), jnp.int32),
-            hidden,
-        )
-        (*_, codes, first_output), steps = jax.lax.scan(step, start, length=self.num_codebooks)
-        logits, outputs = (x.swapaxes(0, 1) for x in steps)
-        return DepthPass(codes, logits, outputs, self.stop_head(first_output, jnp.float32))
+        frame = draw_codes(self.depth, hidden, cache, tables, heads, choose)
+        return DepthPass(frame.codes, frame.logits, frame.outputs, self.stop_head(frame.first_output, jnp.float32))

@@ -110,10 +110,10 @@ class Quantizer(nnx.Module):
         return jax.lax.scan(step, _through(self.input, latent), (self.narrow, self.codebooks[...], self.widen))[1].T
 
     def decode(self, codes: jax.Array) -> jax.Array:
-        """Codes [frames, n] to latents. Codebooks past the first n add nothing, not even their bias."""
+        """Codes [frames, n] to latents. Codebooks past the first n add nothing, not even their bias; nor do pads."""
         codebooks, widen = jax.tree.map(lambda x: x[: codes.shape[1]], (self.codebooks[...], self.widen))
         parts = jax.vmap(lambda codebook, widen, code: _through(widen, codebook[code]))(codebooks, widen, codes.T)
-        return _through(self.output, parts.sum(axis=0))
+        return _through(self.output, parts.sum(axis=0, where=codes.T[..., None] < codebooks.shape[1]))
 
 
 class MossCodec(CodecModel):

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from omnijax.pallas_kernels.dispatch import Implementation, choose
+from omnijax.pallas_kernels.dispatch import Implementation, choose, current_implementation
+
+_BLOCK = 128
 
 
 class Sampling(NamedTuple):
@@ -18,7 +20,9 @@ class Sampling(NamedTuple):
     stop_temperature: jax.Array
     seed_high: jax.Array  # uint32
     seed_low: jax.Array
-    frame_index: jax.Array
+    frame_index: jax.Array  # counts steps, where not every step gives a frame
+    repetition_window: jax.Array | None = None  # in frames
+    num_codebooks: jax.Array | None = None
 
     def noise(self, size: int) -> jax.Array:
         """Gumbel noise [streams, size] that depends only on each stream's seed and frame index."""
@@ -55,6 +59,18 @@ def truncate(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array
     return jnp.where((logits > lowest) | (tied & (jnp.cumsum(tied, axis=-1) <= ties_kept)), logits, -jnp.inf)
 
 
+def best_of(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The `count` largest of logits [streams, size], and their indices, without sorting a whole vocabulary.
+
+    They all lie in the `count` blocks that have the largest maxima.
+    """
+    streams, size = logits.shape
+    blocks = jnp.pad(logits, ((0, 0), (0, -size % _BLOCK)), constant_values=-jnp.inf).reshape(streams, -1, _BLOCK)
+    chosen = jax.lax.top_k(blocks.max(axis=-1), min(count, blocks.shape[1]))[1]
+    best, within = jax.lax.top_k(jnp.take_along_axis(blocks, chosen[..., None], axis=1).reshape(streams, -1), count)
+    return best, jnp.take_along_axis(chosen, within // _BLOCK, axis=1) * _BLOCK + within % _BLOCK
+
+
 def draw(tempered: jax.Array, temperature: jax.Array, noise: jax.Array) -> jax.Array:
     """A sample from softmax(tempered) for each stream; the best entry where the temperature is 0."""
     return jnp.argmax(tempered + jnp.where(temperature[:, None] > 0, noise, 0), axis=-1)
@@ -69,7 +85,15 @@ def draw_code(
 ) -> jax.Array:
     """The whole chain for one codebook: penalty, temperature, top-k, top-p, draw."""
     size = logits.shape[1]
-    obstacle = f"the kernel takes codebooks in multiples of 128, not {size}" if size % 128 else None
+    if size % _BLOCK and size > _BLOCK and (implementation or current_implementation()) != "reference":
+        padding = (0, 0), (0, -size % _BLOCK)
+        logits, seen, noise = (
+            jnp.pad(logits, padding, constant_values=-1e30),
+            jnp.pad(seen, padding),
+            jnp.pad(noise, padding),
+        )
+        size = logits.shape[1]
+    obstacle = f"the kernel takes codebooks in multiples of 128, not {size}" if size % _BLOCK else None
     if (chosen := choose("draw_code", implementation, obstacle)) != "reference":
         from omnijax.pallas_kernels.draw_mosaic import draw_kernel
 

@@ -200,8 +200,17 @@ class DepthTransformer(Transformer):
         return frame_cache(c.layers, positions, streams, c.heads, c.head_dim, self.dtype)
 
     def __call__(self, x: jax.Array, cache: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        kernel = functools.partial(frame_attention, position=position, rope_base=self.config.rope_base)
-        return self._run(x, cache, kernel)
+        c = self.config
+
+        def attend(
+            query: jax.Array, key: jax.Array, value: jax.Array, cache: jax.Array, layer: jax.Array
+        ) -> tuple[jax.Array, jax.Array]:
+            if c.kv_heads < c.heads:  # A frame has so few keys that a copy for each head costs nothing.
+                key, value = (jnp.repeat(x, c.heads // c.kv_heads, axis=1) for x in (key, value))
+            query, key = query.astype(value.dtype), key.astype(value.dtype)
+            return frame_attention(query, key, value, cache, layer, position, rope_base=c.rope_base)
+
+        return self._run(x, cache, attend)
 
 
 def _scaled(x: jax.Array, scale: nnx.Param | None) -> jax.Array:

@@ -20,6 +20,8 @@ def read_text(data: bytes, where: str, encoding: str | None = None) -> str:
     if "\0" in text:
         tried = encoding or "UTF-8, UTF-16 or Windows-1252"
         raise InputError(f"{where} is not plain text in {tried}; save it as UTF-8, or name its --encoding")
+    if text.startswith(("{\\rtf", "%PDF")):
+        raise InputError(f"{where} is an RTF or PDF document; save it as plain text")
     lines = [line.strip() for line in text.replace("\x1a", "").splitlines()]
     # Where lines are too long to have been wrapped, each is a paragraph.
     unwrapped = 10 * sum(len(line) > _WRAP_COLUMNS for line in lines) > sum(map(bool, lines))

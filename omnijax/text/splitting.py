@@ -12,6 +12,8 @@ _WORD = re.compile(r"[^\W_]")
 _CLAUSE_END = re.compile(r"(?:[,;:](?=\s)|[，；：、،؛—])[\"'”’)）」』]*\s*")
 _SPACE = re.compile(r"\s++(?![\d.]{1,9}\s?s\])")  # but not the one inside [pause 3.2s]
 _SETTLED_END = re.compile(r"(?:[.!?…।॥؟][\"'”’)]*\s+|[。！？][”’）」』]*\s*|\n\s*\n\s*)\Z")
+# An item's number, an abbreviation such as p.m., or a quotation that "he said" may follow.
+_DOUBTFUL_END = re.compile(r"(?:(?:\A|\n)\s*\d{1,3}\.|\.\w\.|[!?][\"'”’])[ \t]*\Z")
 # The segmenter's time grows with the square of a Chinese text's length.
 _WINDOW_CHARS = 2000
 
@@ -68,7 +70,8 @@ def finished_units(text: str, most: int, *, clauses: bool = False) -> tuple[list
     """Of text that is still arriving: the sentences, or clauses, that are complete, and the rest."""
     units = list(sentences(text)) or [""]
     # Whether "Dr. " ends a sentence shows only once a name follows it.
-    if _SETTLED_END.search(units[-1][-20:]) and len(list(sentences(units[-1] + "Smith left"))) > 1:
+    ends = _SETTLED_END.search(tail := units[-1][-20:]) and not _DOUBTFUL_END.search(tail)
+    if ends and len(list(sentences(units[-1] + "Smith left"))) > 1:
         units.append("")
     if clauses:
         units = [clause for unit in units[:-1] for clause in _clauses(unit)] + _clauses(units[-1])

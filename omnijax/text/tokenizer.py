@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,23 @@ import tokenizers
 
 from omnijax.errors import CheckpointError
 
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 
 class Tokenizer:
     """Added tokens, such as <|im_end|>, are recognised in a template and spelt out in what a user wrote."""
 
     def __init__(self, path: Path) -> None:
         try:
-            definition = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+            definition: dict[str, Any] = (
+                _qwen_definition(path) if path.name == "vocab.json" else json.loads(path.read_bytes())
+            ) | {
+                "truncation": None,
+                "padding": None,
+            }
             self._full = _compiled(definition)
             self._plain = _compiled(definition | {"added_tokens": []})
         except Exception as error:  # tokenizers raises a bare Exception.
@@ -57,6 +68,72 @@ class Tokenizer:
         if self._unknown is None:
             return ""
         return "".join(filter(self._is_unknown, dict.fromkeys(text)))
+
+
+class SentencePieceTokenizer:
+    """The same for a SentencePiece model, whose control tokens are the pieces in angle brackets."""
+
+    def __init__(self, path: Path) -> None:
+        import sentencepiece
+
+        try:
+            self._model = model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+            self.size = model.get_piece_size()
+            pieces = model.id_to_piece(list(range(self.size)))
+        except (OSError, RuntimeError) as error:
+            raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
+        self._spelt = {
+            index: [byte for character in piece for byte in self._spell(character)]
+            for index, piece in enumerate(pieces)
+            if re.fullmatch("<.+>", piece) and not (model.is_byte(index) or model.is_unknown(index))
+        }
+
+    def template(self, text: str) -> list[int]:
+        """Ids of trusted text."""
+        return self._model.encode(text)
+
+    def literal(self, text: str) -> list[int]:
+        """Ids of a user's text. They are spelt out afterwards, since normalising can make a control token too."""
+        return [spelt for index in self.template(text) for spelt in self._spelt.get(index, (index,))]
+
+    def filled(self, template: str, values: Sequence[str]) -> list[int]:
+        """Ids of `template`, which must hold no control token, with a user's values in its {} places."""
+        return self.literal(template.format(*values))
+
+    def unknown_characters(self, text: str) -> str:
+        """The characters of `text` that the vocabulary has no token for, each once."""
+        return "".join(c for c in dict.fromkeys(text) if self._model.unk_id() in self._model.encode(c))
+
+    def _spell(self, character: str) -> list[int]:
+        if not self._model.is_unknown(index := self._model.piece_to_id(character)):
+            return [index]
+        return [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in character.encode()]
+
+
+AnyTokenizer = Tokenizer | SentencePieceTokenizer
+
+
+def open_tokenizer(path: Path) -> AnyTokenizer:
+    """From a tokenizer.model, a tokenizer.json, or a vocab.json with the rest of Qwen's files beside it."""
+    return SentencePieceTokenizer(path) if path.suffix == ".model" else Tokenizer(path)
+
+
+def _qwen_definition(vocabulary: Path) -> dict[str, Any]:
+    """What a tokenizer.json would hold."""
+    lines = vocabulary.with_name("merges.txt").read_text("utf-8-sig").split("\n")
+    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    added = json.loads(vocabulary.with_name("tokenizer_config.json").read_bytes())["added_tokens_decoder"]
+    steps = [
+        {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False},
+        {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
+    ]
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": int(index), **token} for index, token in added.items()],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "model": {"type": "BPE", "vocab": json.loads(vocabulary.read_bytes()), "merges": merges},
+    }
 
 
 def _compiled(definition: dict[str, Any]) -> Any:

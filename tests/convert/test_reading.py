@@ -9,11 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 import omnijax
 from benchmarks import full_size
-from omnijax.convert.families import FAMILIES, checked_table, family_of
+from omnijax.convert.families import checked_table, family_of
 from omnijax.convert.settings import Settings
 from omnijax.convert.sources import open_model, open_source
 from omnijax.convert.table import parameters_of
-from tests.checkpoints import GOLDEN_CONFIGS, SHARED
+from tests.checkpoints import GOLDEN_CONFIGS, SHARED, published_tensors
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the publishers' configs are not part of the project")
 NORM = "transformer.layers.1.input_layernorm.weight"
@@ -41,14 +41,13 @@ def assert_same_model(first, second):
 def test_name_tables_cover_the_published_manifests():
     covered = []
     for path in sorted(SHARED.glob("published/*/tensors.json")):
-        config, manifest = Settings.read(path.parent / "config.json"), json.loads(path.read_text())
-        if config.get("model_type") in FAMILIES:
-            table = family_of(config).table(config, manifest["tensors"])
-            table.check(manifest["tensors"], path.parent.name)
-            assert table.required.keys() | table.unused.keys() == manifest["tensors"].keys()
-            assert parameters_of(table.abstract("bfloat16")).keys() == table.rules.keys()
-            covered.append(path.parent.name)
-    assert len(covered) >= 4
+        config, tensors = Settings.read(path.parent / "config.json"), published_tensors(path.parent)
+        table = family_of(config).table(config, tensors)
+        table.check(tensors, path.parent.name)
+        assert table.required.keys() | table.unused.keys() == tensors.keys()
+        assert parameters_of(table.abstract("bfloat16")).keys() == table.rules.keys()
+        covered.append(path.parent.name)
+    assert len(covered) >= 11
 
 
 @needs_shared

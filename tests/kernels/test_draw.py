@@ -12,18 +12,20 @@ from omnijax.models.sampling import Sampling, draw_code
 SETTINGS = list(itertools.product([0, 0.7, 1.7], [0, 1, 25, 5000], [1e-6, 0.8, 1]))
 
 
-@pytest.mark.parametrize("levels", [None, 3], ids=["distinct", "tied"])
-def test_the_same_token_as_the_reference(backend, implementation, levels):
+@pytest.mark.parametrize(
+    ("levels", "size"), [(None, 1024), (3, 1024), (None, 1027)], ids=["distinct", "tied", "padded"]
+)
+def test_the_same_token_as_the_reference(backend, implementation, levels, size):
     if implementation == "reference" or backend == "portable interpreter":
         pytest.skip("nothing new to compare")
     rng = np.random.default_rng(0)
     temperature, top_k, top_p = np.array(SETTINGS[::2] if backend == "interpreter" else SETTINGS * 30, np.float32).T
     streams = len(top_k)
-    logits = 2 * rng.standard_normal((streams, 1024), np.float32)
+    logits = 2 * rng.standard_normal((streams, size), np.float32)
     logits = logits if levels is None else np.clip(logits.round(), -levels, levels)
     seeds, ones = np.arange(streams, dtype=np.uint32), np.ones(streams, np.float32)
     sampling = Sampling(temperature, top_k.astype(np.int32), top_p, 2 * ones, ones, seeds, seeds, seeds.view(np.int32))
-    arguments = logits, rng.random(logits.shape) < 0.2, sampling, sampling.noise(1024)
+    arguments = logits, rng.random(logits.shape) < 0.2, sampling, sampling.noise(size)
     got, want = (
         jax.jit(functools.partial(draw_code, implementation=i))(*arguments) for i in (implementation, "reference")
     )

@@ -124,3 +124,11 @@ def test_any_chunking_in_float32(window, calls):
     streams = Streams("reference", window, num_rows=100, head_dim=8, dtype=jnp.float32)
     for slots, cuts in calls:
         streams.push(*zip(slots, np.diff([0, *sorted(cuts)]), strict=True))
+
+
+@pytest.mark.parametrize("on_a_cpu", [False, True])
+def test_both_plain_forms_over_a_ring_of_several_blocks(monkeypatch, on_a_cpu):
+    monkeypatch.setattr("omnijax.pallas_kernels.ring.runs_on_a_cpu", lambda: on_a_cpu)
+    streams = Streams("reference", window=300 + on_a_cpu, num_rows=200, head_dim=8, dtype=jnp.float32)
+    for lengths in ((150, 0, 3), (130, 70, 0), (1, 1, 198), (190, 5, 5), (0, 0, 0), (9, 0, 190)):
+        streams.push(*enumerate(lengths))

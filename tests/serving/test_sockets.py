@@ -112,6 +112,26 @@ def test_only_a_bad_first_message_ends_the_session(client, monkeypatch):
         assert audio_of(talk.say("Still here.")).startswith(b"fLaC")
 
 
+def test_a_cancel_names_what_was_being_heard_and_keeps_a_close(client, gate):
+    with talking(client, config={}) as talk:
+        for index, more in enumerate(([], ["session.close"])):
+            talk.send("input.text", text="One. Two.")
+            for kind in ("input.done", *more, "input.cancel"):
+                talk.send(kind)
+            cancelled = talk.until("input.cancelled")[-1]
+            assert (cancelled["utterance_index"], cancelled["total_sentences"]) == (index, 2)
+        assert close_code(talk) == 1000
+
+
+def test_a_socket_that_went_quiet_in_mid_text_does_not_hold_up_a_stop(tts, monkeypatch):
+    monkeypatch.setattr("omnijax.serving.limits.IDLE_WHILE_STOPPING_S", 0.1)
+    with serving(tts) as client, talking(client, config={}) as talk:
+        talk.send("input.text", text="One. And th")
+        talk.until("audio.done")
+        client.server.should_exit = True
+        assert close_code(talk) == 1012
+
+
 def test_a_silent_socket_is_closed(client, monkeypatch):
     monkeypatch.setattr("omnijax.serving.limits.FIRST_MESSAGE_S", 0.1)
     with talking(client) as talk:

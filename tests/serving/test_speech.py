@@ -17,10 +17,8 @@ from tests.serving.support import (
     CLIP,
     CLIP_URL,
     NATIVE,
-    OTHER_CLIP,
     STEP,
     body,
-    data_url,
     error_of,
     events,
     metric,
@@ -243,11 +241,6 @@ def test_each_sampling_setting_applies(client, setting):
     assert speak(client, **setting, **NATIVE).content != speak(client, **NATIVE).content
 
 
-def test_a_second_speaker_is_a_second_reference(client, tts):
-    reply = speak(client, ref_audio=CLIP_URL, ref_audio_2=data_url(OTHER_CLIP), **NATIVE)
-    assert_within(samples(reply), tts.speak("Hello.", [CLIP, OTHER_CLIP], seed=1, max_frames=10).audio, STEP)
-
-
 @pytest.mark.parametrize("speed", [0.25, 1.25, 4])
 def test_speed_changes_the_length_alike_whole_and_streamed(client, speed):
     whole, streamed = (speak(client, speed=speed, response_format="pcm", stream=x) for x in (False, None))
@@ -326,5 +319,22 @@ def test_a_batch(client, tts):
     for result, alone in ((first, defaults), (voiced, {"input": "Hi.", "voice": "ash", **NATIVE})):
         audio = np.frombuffer(base64.b64decode(result["audio_data"]), "<i2").reshape(-1, 2).T * STEP
         assert_within(audio, samples(speak(client, **alone)), STEP)
-    for bad, param in (([], "items"), (33 * items[:1], "items"), ([{"input": "A", "speed": 9}], "items.0.speed")):
+    for bad, param in (([], "items"), (33 * items[:1], "items"), (["A"], "items.0")):
         assert error_of(post(client, "/v1/audio/speech/batch", {"items": bad})) == (400, param)
+    results = post(client, "/v1/audio/speech/batch", {"items": [body(speed=9), body()]}).json()["results"]
+    assert results[0]["error"].startswith("speed: ") and results[1]["status"] == "success"
+
+
+@pytest.mark.parametrize(("silences", "frames", "reason"), [(2, 10, "stop"), (3, 5, "length")])
+def test_a_sentence_that_gives_nothing_is_tried_again_or_reported(
+    client, tts, streams, monkeypatch, silences, frames, reason
+):
+    take = tts.engine.scheduler.on_frame
+
+    def on_frame(span, frame, stop):
+        take(span, frame, span.frame_index >= 5 or span.stream in streams[1 : 1 + silences])
+
+    monkeypatch.setattr(tts.engine.scheduler, "on_frame", on_frame)
+    done = events(speak(client, input="One. Two.", split="sentence", max_new_tokens=None, stream=True))[-1]
+    assert (done["usage"]["output_tokens"], done["finish_reason"]) == (frames, reason)
+    assert len({stream.request.seed for stream in streams}) == 4

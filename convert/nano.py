@@ -1,0 +1,55 @@
+"""The config and name table of the Nano talker."""
+
+import dataclasses
+import functools
+from collections.abc import Container
+
+from omnijax.convert.gpt2 import gpt2_config, gpt2_rules
+from omnijax.convert.local import local_tokens
+from omnijax.convert.settings import Settings
+from omnijax.convert.table import NameTable, Part, Rules, tensor
+from omnijax.models.local import LocalConfig
+from omnijax.models.nano import NanoTalker
+
+# Its authors stop it after 375 frames, and a cache for all the rows that it allows would outweigh the model.
+_MAX_ROWS = 2048
+
+
+def nano_config(settings: Settings) -> LocalConfig:
+    """Reads config.json."""
+    gpt2 = settings.section("gpt2_config")
+    backbone = gpt2_config(gpt2, gpt2.integer("n_embd"), gpt2.integer("n_layer"), "gelu_new")
+    sizes, vocab_size = settings.get("audio_codebook_sizes"), gpt2.integer("vocab_size")
+    listed = sizes[0] if isinstance(sizes, list) and sizes else None
+    num_codebooks, codebook_size = settings.integer("n_vq"), settings.integer("audio_vocab_size", default=listed)
+    settings.choice("audio_codebook_sizes", [codebook_size] * num_codebooks)
+    settings.integer("audio_pad_token_id", default=codebook_size, least=codebook_size)
+    return LocalConfig(
+        backbone=backbone,
+        depth=dataclasses.replace(backbone, layers=settings.integer("local_transformer_layers", default=1)),
+        tokens=local_tokens(settings, vocab_size, codebook_size),
+        vocab_size=vocab_size,
+        num_codebooks=num_codebooks,
+        codebook_size=codebook_size,
+        max_rows=min(gpt2.integer("n_positions", default=_MAX_ROWS), _MAX_ROWS),
+        tied_heads=True,
+    )
+
+
+def nano_table(settings: Settings, stored: Container[str]) -> NameTable[NanoTalker]:
+    """The tied heads may be stored or not, and so may a table that the depth model never reads."""
+    c, text_table = nano_config(settings), "transformer.wte.weight"
+    text_shape, audio_shape = (c.vocab_size, c.backbone.width), (c.codebook_size, c.backbone.width)
+    choices = [c.tokens.assistant_slot, c.tokens.audio_end]
+    rules: Rules = {
+        "text_table": tensor(text_table, *text_shape),
+        "stop_head.weight": Part({text_table: text_shape}, lambda table: table[choices]),
+        "audio_tables": [tensor(f"audio_embeddings.{k}.weight", *audio_shape) for k in range(c.num_codebooks)],
+        **gpt2_rules(c.backbone, "transformer", "backbone"),
+        **gpt2_rules(c.depth, "local_transformer", "depth"),
+    }
+    unused = {f"audio_lm_heads.{k}.weight": audio_shape for k in range(c.num_codebooks)}
+    unused["text_lm_head.weight"] = text_shape
+    if (stray := "local_transformer.wte.weight") in stored:
+        unused[stray] = text_shape
+    return NameTable(functools.partial(NanoTalker, c), rules, unused)

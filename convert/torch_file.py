@@ -1,0 +1,97 @@
+"""Reads the tensors of a `torch.save` file without PyTorch, and without running anything that the file names."""
+
+import collections
+import io
+import math
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from omnijax.convert.checkpoint import TensorInfo
+from omnijax.convert.safetensors_file import DTYPES
+from omnijax.errors import CheckpointError
+
+_STORAGES = {"BFloat16Storage": "BF16", "HalfStorage": "F16", "FloatStorage": "F32", "DoubleStorage": "F64"}
+
+
+class _View(NamedTuple):
+    """Counts are in elements."""
+
+    dtype: str
+    storage: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Unpickler(pickle.Unpickler):
+    """Gives a `_View` for each tensor. Whatever else a pickle asks for is refused."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        match module, name:
+            case "collections", "OrderedDict":
+                return collections.OrderedDict
+            case "torch._utils", "_rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: _View(
+                    storage[0], storage[1], offset, tuple(shape), tuple(strides)
+                )
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "torch", _ if name in _STORAGES:
+                return _STORAGES[name]
+        raise CheckpointError(f"it asks for {f'{module}.{name}'!r:.80}, and only plain tensors of floats are loaded")
+
+    def persistent_load(self, reference: Any) -> tuple[str, str]:
+        _, dtype, key, _, _ = reference
+        return dtype, key
+
+
+class TorchFile:
+    """Opening a file checks that every tensor lies within its storage."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with zipfile.ZipFile(path) as archive:
+                (index,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                self._folder = index.removesuffix("data.pkl")
+                if (
+                    f"{self._folder}byteorder" in archive.namelist()
+                    and archive.read(f"{self._folder}byteorder") != b"little"
+                ):
+                    raise CheckpointError("it is big-endian")
+                self._views: dict[str, _View] = dict(_Unpickler(io.BytesIO(archive.read(index))).load())
+                self.tensors = {name: self._checked(name, archive) for name in self._views}
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot load {path}: {error}") from None
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        except Exception:  # A damaged pickle can raise anything.
+            with path.open("rb") as file:
+                if file.read(8) == b"version ":
+                    raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
+            raise CheckpointError(f"{path} is truncated or is not a torch.save zip file; download it again") from None
+
+    def read(self, name: str) -> np.ndarray:
+        """A tensor in its stored dtype."""
+        view, dtype = self._views[name], self.tensors[name].dtype
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                data = archive.read(f"{self._folder}data/{view.storage}")
+            strides = [stride * dtype.itemsize for stride in view.strides]
+            return np.ndarray(view.shape, dtype, data, view.offset * dtype.itemsize, strides).copy()
+        except (zipfile.BadZipFile, OSError, EOFError, ValueError, TypeError):
+            raise CheckpointError(f"tensor {name} is damaged in {self.path}; download it again") from None
+
+    def _checked(self, name: str, archive: zipfile.ZipFile) -> TensorInfo:
+        if not (isinstance(name, str) and isinstance(view := self._views[name], _View)):
+            raise CheckpointError(f"{name!r:.80} is not a tensor; the file must be a flat state dict")
+        dtype, numbers = DTYPES[view.dtype], (view.offset, *view.shape, *view.strides)
+        held = archive.getinfo(f"{self._folder}data/{view.storage}").file_size // dtype.itemsize
+        last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+        if not all(isinstance(x, int) and x >= 0 for x in numbers) or max(last + 1, math.prod(view.shape)) > held:
+            raise CheckpointError(f"tensor {name} reaches past its storage; download it again")
+        return TensorInfo(dtype, view.shape)

@@ -1,0 +1,35 @@
+"""The Nano talker: Local's plan on a GPT-2 backbone, with a position of its own for the decision to stop."""
+
+import jax
+import jax.numpy as jnp
+
+from omnijax.models.depth import Choose, draw_codes
+from omnijax.models.interfaces import Drawn
+from omnijax.models.local import DepthPass, LocalTalker
+from omnijax.models.sampling import Sampling
+
+
+class NanoTalker(LocalTalker):
+    """A stream may use only its first codebooks. The others then hold the pad, in its rows and its frames."""
+
+    def prepare_for_cpu(self) -> None:
+        # XLA would copy each matrix out of its stack, and a CPU's time goes into reading them.
+        self.backbone.unstack()
+        self.depth.unstack()
+
+    def draw_frame(self, hidden: jax.Array, history: jax.Array, sampling: Sampling) -> tuple[Drawn, jax.Array]:
+        drawn, history = super().draw_frame(hidden, history, sampling)
+        if sampling.num_codebooks is None:
+            return drawn, history
+        used = jnp.arange(1 + self.num_codebooks) <= sampling.num_codebooks[:, None]
+        row = jnp.where(used, drawn.row, self.config.tokens.audio_pad)
+        return Drawn(row, row[:, 1:], drawn.stop), history
+
+    @jax.named_scope("depth")
+    def run_depth(self, hidden: jax.Array, choose: Choose) -> DepthPass:
+        cache = self.depth.empty_cache(1 + self.num_codebooks, len(hidden))
+        decision, cache = self.depth(hidden, cache, jnp.int32(0))
+        slot = jnp.broadcast_to(self.text_table[...][self.config.tokens.assistant_slot], hidden.shape)
+        tables = self.audio_tables[...]
+        frame = draw_codes(self.depth, slot.astype(jnp.float32), cache, tables, tables, choose, first_position=1)
+        return DepthPass(frame.codes, frame.logits, frame.outputs, self.stop_head(decision, jnp.float32))

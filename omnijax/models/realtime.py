@@ -1,0 +1,94 @@
+"""The Realtime talker: each row holds the next token of the text and the last frame, so speech needs no whole text."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from omnijax.models.depth import Choose, Codes, draw_codes
+from omnijax.models.interfaces import Drawn, TalkerModel
+from omnijax.models.layers import Init, entry
+from omnijax.models.sampling import Sampling, draw_code
+from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
+
+_MARKS = 3  # after a codebook's codes come its pad, its start and its end
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RealtimeConfig:
+    """Every size of a Realtime talker."""
+
+    backbone: TransformerConfig
+    depth: TransformerConfig
+    vocab_size: int
+    num_codebooks: int
+    codebook_size: int
+    max_rows: int
+    reference_slot: int  # the text id of a reference's rows
+    text_pad: int  # the text id of rows after the text has run out
+
+    @property
+    def table_size(self) -> int:
+        """Codes and marks."""
+        return self.codebook_size + _MARKS
+
+    @property
+    def audio_pad(self) -> int:
+        """The code in a text row. It adds nothing to the input."""
+        return self.codebook_size
+
+    @property
+    def audio_start(self) -> int:
+        """In codebook 0 of the row before the first frame."""
+        return self.codebook_size + 1
+
+    @property
+    def audio_end(self) -> int:
+        """In codebook 0, it ends the speech."""
+        return self.codebook_size + 2
+
+
+class RealtimeTalker(TalkerModel):
+    """Nothing keeps it from drawing a mark in place of a code. Such a frame is fed back, and is not played."""
+
+    steady = False
+
+    def __init__(self, config: RealtimeConfig, init: Init) -> None:
+        self.config = c = config
+        self.num_codebooks, self.codebook_size, self.max_rows = c.num_codebooks, c.codebook_size, c.max_rows
+        width = c.backbone.width
+        self.text_table = init.matrix(c.vocab_size, width)
+        self.audio_tables = init.matrix(c.num_codebooks, c.table_size, width)
+        self.backbone = PagedTransformer(c.backbone, init)
+        self.depth_tables = init.matrix(c.num_codebooks - 1, c.table_size, width)
+        self.depth = DepthTransformer(c.depth, init)
+        self.audio_heads = init.matrix(c.num_codebooks, c.table_size, width)
+
+    def embed(self, rows: jax.Array) -> jax.Array:
+        codes = rows[:, 1:]
+        audio = self.audio_tables[...][jnp.arange(self.num_codebooks), codes]
+        audio = jnp.where((codes != self.config.audio_pad)[..., None], audio, 0)
+        return self.text_table[...][rows[:, 0]] + audio.sum(axis=1, dtype=jnp.float32)
+
+    def empty_history(self, slots: int) -> jax.Array:
+        """For each code of each codebook, how many frames there were when it was last drawn; 0 for never."""
+        return jnp.zeros((slots, self.num_codebooks, self.config.table_size), jnp.int32)
+
+    def draw_frame(self, hidden: jax.Array, history: jax.Array, sampling: Sampling) -> tuple[Drawn, jax.Array]:
+        c, index = self.config, sampling.frame_index[:, None, None]
+        history = jnp.where(index > 0, history, 0)
+        window = index if sampling.repetition_window is None else sampling.repetition_window[:, None, None]
+        seen = (history > jnp.maximum(index - window, 0)).astype(jnp.int32).swapaxes(0, 1)
+        noise = sampling.noise(c.num_codebooks * c.table_size).reshape(history.shape).swapaxes(0, 1)
+        codes = self.run_depth(
+            hidden, lambda k, logits: draw_code(logits, entry(seen, k), sampling, entry(noise, k))
+        ).codes
+        history = jnp.where(jax.nn.one_hot(codes, c.table_size, dtype=bool), index + 1, history)
+        row = jnp.pad(codes, ((0, 0), (1, 0)), constant_values=c.text_pad)
+        return Drawn(row, codes, codes[:, 0] == c.audio_end), history
+
+    @jax.named_scope("depth")
+    def run_depth(self, hidden: jax.Array, choose: Choose) -> Codes:
+        """Runs one frame from hidden [streams, width]."""
+        cache = self.depth.empty_cache(self.num_codebooks, len(hidden))
+        return draw_codes(self.depth, hidden, cache, self.depth_tables[...], self.audio_heads[...], choose)

@@ -1,0 +1,32 @@
+"""A finished utterance, in memory."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from omnijax.audio.writing import Layout, writing_file
+from omnijax.engine.request import FinishReason
+from omnijax.text.subtitles import Segment, save_subtitles
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Speech:
+    """A finished utterance. `finish_reason` is "length" if it was cut off."""
+
+    audio: np.ndarray  # float32 [channels, samples]
+    sample_rate: int
+    frames: np.ndarray  # int32 [frames, Q]
+    finish_reason: FinishReason
+    seed: int
+    segments: Sequence[Segment] = ()  # the text and times of each prompt
+
+    def save(self, path: str | os.PathLike[str], speed: float | None = None) -> None:
+        """Writes .wav, .mp3, .flac, .opus, .aac or .pcm, as the name asks. `speed` keeps the pitch."""
+        with writing_file(path, Layout(self.sample_rate, len(self.audio)), speed) as writer:
+            writer.write(self.audio.T)
+
+    def save_subtitles(self, path: str | os.PathLike[str], speed: float = 1) -> None:
+        """Writes .srt or .vtt. With `split="sentence"`, each sentence has a cue."""
+        save_subtitles(self.segments, path, speed)

@@ -1,0 +1,165 @@
+"""Prompts of the Delay talkers. Text is tokenised whole between control tokens, since tokens merge across fields."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from omnijax.errors import InputError
+from omnijax.models.delay import DelayTalker
+from omnijax.options import Options
+from omnijax.text import template
+from omnijax.text.normalising import normalised
+from omnijax.text.prompt import (
+    Prompt,
+    PromptBuilder,
+    References,
+    Turn,
+    audio_rows,
+    check_vocabulary,
+    clips_of,
+    text_rows,
+)
+from omnijax.text.tokenizer import AnyTokenizer
+
+_SPEAKER = re.compile(r"\[S\d\]")
+
+
+class DelayPrompts(PromptBuilder):
+    """MOSS-TTS: plain without a reference, a clone with references, and a continuation with one and its `ref_text`."""
+
+    takes = frozenset({*template.FIELDS, "ref_text", "prefix_codes"})
+    speakers = 5
+    _sampling = Options(temperature=1.7, top_p=0.8, top_k=25, repetition_penalty=1.0, max_frames=4096)
+    _form = template.FIELD_LINES + template.TEXT_LABEL + "{}" + template.CLOSING
+
+    def __init__(self, model: DelayTalker, tokenizer: AnyTokenizer) -> None:
+        check_vocabulary(tokenizer, model.config.vocab_size)
+        self.tokenizer, self.defaults = tokenizer, {**self._sampling, "stop_temperature": 1.5}
+        self._tokens, self._num_codebooks, self._pad = model.config.tokens, model.num_codebooks, model.codebook_size
+        self._rows = functools.partial(text_rows, num_codebooks=model.num_codebooks, pad=self._pad)
+        # The first frame takes Q steps, and a continuation draws up to Q again. The rest allows for a pause in text.
+        self.spare_steps = 2 * model.num_codebooks + 32
+
+    def build(self, text: str | None, references: References, options: Options, before: Sequence[Turn] = ()) -> Prompt:
+        """A prefix is cut off before its last rows, so the talker draws its last frames again."""
+        t, prefix = self._tokens, options.get("prefix_codes")
+        if before:
+            prefix, text = before[-1].frames, f"{before[-1].text} {text}"
+        elif transcript := (options.get("ref_text") or "").strip():
+            text = self._joined(transcript, text or "")
+            if prefix is None:
+                prefix, references = self._continued(references)
+
+        blocks, pending = [self._rows([t.turn_start])], "user\n" + template.OPENING
+        for index, (label, codes) in enumerate(self._entries(references)):
+            pending += "\n" * bool(index) + label
+            if codes is not None:
+                blocks += [
+                    self._rows([*self.tokenizer.template(pending), t.audio_start]),
+                    audio_rows(t.user_slot, self._delayed(codes)),
+                ]
+                blocks.append(self._rows([t.audio_end]))
+                pending = ""
+        kept: Options = {name: value for name, value in options.items() if name not in self.drops}  # type: ignore[assignment]
+        values = [*template.field_values(kept), "None" if text is None else self._cleaned(text)]
+        if options.get("allow_special_tokens"):
+            ids = self.tokenizer.template((pending + self._form).format(*values))
+        else:
+            ids = self.tokenizer.filled(pending + self._form, values)
+        ids += [t.turn_end, *self.tokenizer.template("\n"), t.turn_start, *self.tokenizer.template("assistant\n")]
+        blocks.append(self._rows(ids))
+        if prefix is None:
+            return Prompt(np.concatenate(blocks), np.zeros((0, self._num_codebooks), np.int32))
+        blocks += [self._rows([t.audio_start]), audio_rows(t.speaking, self._delayed(prefix)[: len(prefix)])]
+        primer = prefix[: max(len(prefix) - self._num_codebooks + 1, 0)]
+        # The authors cut one frame more than the prefix from the sound.
+        return Prompt(np.concatenate(blocks), primer, unplayed=len(prefix) + 1 - len(primer))
+
+    def _entries(self, references: References) -> list[tuple[str, np.ndarray | None]]:
+        return [(f"[S{i}]:\n", codes) for i, codes in enumerate(references, 1) if codes is not None] or [("None", None)]
+
+    def _continued(self, references: References) -> tuple[np.ndarray, References]:
+        return template.continued_clip(references), []
+
+    def _joined(self, transcript: str, text: str) -> str:
+        return f"{transcript} {text}"
+
+    def _cleaned(self, text: str) -> str:
+        return text
+
+    def _delayed(self, codes: np.ndarray) -> np.ndarray:
+        count = self._num_codebooks
+        delayed = np.full((len(codes) + count - 1, count), self._pad, np.int32)
+        delayed[np.arange(len(codes))[:, None] + np.arange(count), np.arange(count)] = codes
+        return delayed
+
+
+class NormalisingPrompts(DelayPrompts):
+    """MOSS-TTS-v1.5."""
+
+    def _cleaned(self, text: str) -> str:
+        return normalised(text)
+
+
+class DialoguePrompts(DelayPrompts):
+    """MOSS-TTSD: the text has [S1], [S2] and so on before each speaker's lines."""
+
+    drops = frozenset({"duration_frames"})
+    takes = DelayPrompts.takes - drops
+    is_dialogue = True
+    piece_length = 1300  # so that the piece before has every speaker in it
+    clones_first_piece = False
+    _sampling = Options(temperature=1.1, top_p=0.9, top_k=50, repetition_penalty=1.1, max_frames=8192)
+    _form = template.FIELD_LINES + "\n- Scene:\nNone" + template.TEXT_LABEL + "{}" + template.CLOSING
+
+    def pieces(self, text: str, most: int, *, by_sentence: bool) -> list[str]:
+        """A piece that begins within someone's lines says whose they are."""
+        pieces, speaker = [], ""
+        for piece in super().pieces(text, most, by_sentence=by_sentence):
+            if (tags := _SPEAKER.findall(piece)) and piece.endswith(tags[-1]):
+                piece = piece.removesuffix(tags[-1]).rstrip()
+            if piece:
+                pieces.append(piece if _SPEAKER.match(piece) or not speaker else f"{speaker} {piece}")
+            speaker = tags[-1] if tags else speaker
+        if not pieces:
+            raise InputError("there is no text to speak", "text")
+        return pieces
+
+    def _entries(self, references: References) -> list[tuple[str, np.ndarray | None]]:
+        entries = [(f"[S{i}]: None" if x is None else f"[S{i}]:\n", x) for i, x in enumerate(references, 1)]
+        return entries or [("None", None)]
+
+    def _continued(self, references: References) -> tuple[np.ndarray, References]:
+        return np.concatenate(clips_of(references) or [template.continued_clip(references)]), references
+
+    def _joined(self, transcript: str, text: str) -> str:
+        return f"{'' if _SPEAKER.match(transcript) else '[S1] '}{transcript} {text}"
+
+
+class SoundEffectPrompts(DelayPrompts):
+    """MOSS-SoundEffect."""
+
+    takes = frozenset({"ambient_sound", "duration_frames"})
+    needs = ("ambient_sound",)
+    speakers = 0
+    needs_text = False
+    least_cap_s = 60.0
+    turns_remembered = 0
+    clones_first_piece = False
+    _sampling = Options(temperature=1.5, top_p=0.6, top_k=50, repetition_penalty=1.2, max_frames=4096)
+
+    def pieces(self, text: str, most: int, *, by_sentence: bool) -> list[str]:
+        """A sound is one prompt."""
+        return [text]
+
+
+class VoiceDesignPrompts(DelayPrompts):
+    """MOSS-VoiceGenerator: `instructions` describes the speaker."""
+
+    takes = frozenset({"instructions", "language"})
+    needs = ("instructions",)
+    speakers = 0
+    clones_first_piece = False
+    _sampling = Options(temperature=1.5, top_p=0.6, top_k=50, repetition_penalty=1.1, max_frames=4096)

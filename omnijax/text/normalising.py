@@ -1,0 +1,80 @@
+"""The clean-up that MOSS-TTS-v1.5's text went through in training: markdown, spacing and punctuation."""
+
+import re
+import unicodedata
+
+_J = "[\u3400-\u4dbf\u4e00-\u9fff\u3040-\u30ff]"
+_W, _F, _END = "[A-Za-z0-9_]", "[A-Za-z0-9._/+:-]", "[。！？!?；;]"
+_DASHES = "[—–―-]{2,}"
+# A hidden span's stand-in is made of word characters, and has no mark that a later kind of span needs.
+_STAND_IN = "___HIDDEN{}___"
+_HIDDEN = _STAND_IN.format("([0-9]{1,9})")
+
+_LINE_MARKS = re.compile(r"(?:#{1,6}\s+)?(?:>\s+)?(?:[-*+]\s+)?(?:\d+[.)]\s+)?")
+_LINK = re.compile(r"\[([^\[\]]+)\]\((https?://[^\s)]+)\)")
+_SPANS = tuple(
+    map(
+        re.compile,
+        (
+            r"https?://[^\s，。！？；、）】》〉」』]+",
+            r"(?<![\w.+-])[A-Za-z0-9._%+-]+@[A-Za-z0-9.-]+\.[A-Za-z]{2,}(?![\w.-])",
+            rf"(?<!{_W})@{_W}{{1,32}}",
+            rf"(?<!{_W})[ur]/{_W}+",
+            rf"(?<!{_W})#[^\s#]+",
+            rf"(?<!{_W})\.(?=[A-Za-z0-9_.-]*[A-Za-z0-9])[A-Za-z0-9_.-]+",
+            rf"(?<!{_W})(?={_F}*[A-Za-z])(?={_F}*[._/+:-])[A-Za-z0-9](?:{_F}*[A-Za-z0-9])?(?!{_W})",
+        ),
+    )
+)
+_LATIN = rf"(?:{_STAND_IN.format('[0-9]+')}|(?={_F}*[A-Za-z])[A-Za-z0-9]{_F}*)"
+_SPACING = (
+    (r"[ \t\r\f\v]+", " "),
+    (rf"(?<={_J})\s+(?={_J}|\d)|(?<=\d)\s+(?={_J})", ""),
+    (rf"({_J})(?={_LATIN})", r"\1 "),
+    (rf"({_LATIN})(?={_J})", r"\1 "),
+    (" {2,}", " "),
+    (r"\s+(?=[，。！？；：、”’」』】）》,.;!?])|(?<=[（【「『《“‘，。！？；：、])\s+", ""),
+    (" {2,}", " "),
+)
+_HEADING = rf"(\A|{_END}\s*)[【〖『「]([^】〗』」]+)[】〗』」]\s*", r"\1\2。"
+_PUNCTUATION = (
+    _HEADING,
+    _HEADING,
+    (rf"(\A|{_END}\s*)《([^》]+)》(?=\s*(?:\Z|{_HIDDEN}|{_DASHES}|{_END}|[，,]))", r"\1\2"),
+    (r"\s*(?:<[-=]+>?|[-=]+>|[→←↔⇒⇐⇔⟶⟵⟷⟹⟸⟺↦↤↪↩])\s*", "，"),
+    (rf"\s*{_DASHES}\s*", "。"),
+    (r"\.{3,}|…{2,}", "。"),
+    ("[。．]{2,}", "。"),
+    ("[，,]{2,}", "，"),
+    ("[!！]{2,}", "！"),
+    ("[?？]{2,}", "？"),
+    ("[!?！？]{2,}", "？！"),
+)
+_MAX_CHARS = 20_000  # more than a prompt can hold; some of the patterns are slow on a longer run with no space
+
+
+def normalised(text: str) -> str:
+    """Addresses, names of files and the like are left as they are."""
+    if len(text) > _MAX_CHARS:
+        return text
+    text = re.sub("\r\n?", "\n", text).replace("\u3000", " ")
+    text = "".join(c for c in text if c in "\n\t" or not unicodedata.category(c).startswith("C"))
+    lines = (line.strip() for line in _LINK.sub(r"\1 \2", text).split("\n"))
+    text = "。".join(_LINE_MARKS.sub("", line, count=1) for line in lines if line)
+
+    spans: list[str] = []
+
+    def restored(text: str) -> str:
+        return re.sub(_HIDDEN, lambda match: spans[int(match[1])] if int(match[1]) < len(spans) else match[0], text)
+
+    def hidden(match: re.Match[str]) -> str:
+        spans.append(restored(match[0]))
+        return _STAND_IN.format(len(spans) - 1)
+
+    for pattern in _SPANS:
+        text = pattern.sub(hidden, text)
+    for rules in (_SPACING, _PUNCTUATION, _SPACING):
+        for old, new in rules:
+            text = re.sub(old, new, text)
+        text = text.strip()
+    return restored(text)

@@ -1,0 +1,110 @@
+"""Prompts of the Realtime talker: a conversation, in which the text runs twelve tokens ahead of the speech."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from omnijax.errors import InputError
+from omnijax.models.realtime import RealtimeTalker
+from omnijax.options import Options
+from omnijax.text.prompt import (
+    LivePromptBuilder,
+    Prompt,
+    References,
+    Turn,
+    audio_rows,
+    check_vocabulary,
+    clips_of,
+    encode,
+    text_rows,
+)
+from omnijax.text.tokenizer import AnyTokenizer
+
+# The model was trained on these words.
+_SYSTEM = (
+    "<|im_start|>system\nYou are a highly expressive text-to-speech (TTS) engine developed by Mosi Intelligence. \n"
+    "You possess natural language understanding, emotional modeling, and multi-style speech generation capabilities, "
+    "allowing you to generate the corresponding speech based on the text given in the assistant.<|im_end|>\n"
+)
+_VOICE = "<|im_start|>context\nThe assistant section should be synthesized using the following voice timbre:"
+_END, _USER, _ASSISTANT = "<|im_end|>\n", "<|im_start|>user\n", "<|im_start|>assistant\n"
+
+_BREAK = re.compile(r"[。！？!?.…,，;；:：—–\-)\]]\s*|\n")
+_LEAST_PART_CHARS, _LONG_PART_CHARS = 8, 32
+
+
+class RealtimePrompts(LivePromptBuilder):
+    """Earlier turns are read again with each prompt, so a conversation holds nothing on the device between turns."""
+
+    takes = frozenset({"repetition_window", "user_text", "user_codes"})
+    lead = 12
+    spare_steps = 16
+    levels_references = False
+    turns_remembered = 1000
+    rows_remembered = 2048
+    converses = True
+
+    def __init__(self, model: RealtimeTalker, tokenizer: AnyTokenizer) -> None:
+        check_vocabulary(tokenizer, model.config.vocab_size)
+        self.tokenizer, self._config = tokenizer, model.config
+        self.defaults = Options(temperature=0.8, top_k=30, top_p=0.6, repetition_penalty=1.1, repetition_window=50)
+        self.defaults["max_frames"] = 1001
+        self._rows = functools.partial(text_rows, num_codebooks=model.num_codebooks, pad=model.config.audio_pad)
+        self._fixed = functools.cache(lambda text: self._rows(tokenizer.template(text)))
+
+    def build(self, text: str, references: References, options: Options, before: Sequence[Turn] = ()) -> Prompt:
+        """The text after the first tokens follows, one for each step."""
+        ids = encode(self.tokenizer, text, options)
+        return self.begin(ids[: self.lead], references, options, before)._replace(later_ids=ids[self.lead :])
+
+    def begin(self, ids: Sequence[int], references: References, options: Options, before: Sequence[Turn]) -> Prompt:
+        """The start of speech is marked on the last token's own row."""
+        if not ids:
+            raise InputError("there is no text to speak", "text")
+        c, clips = self._config, clips_of(references)
+        system = (
+            [self._fixed(_SYSTEM + _VOICE), audio_rows(c.reference_slot, clips[0]), self._fixed(_END)]
+            if clips
+            else [self._fixed(_SYSTEM)]
+        )
+        carried = np.concatenate([*system, *map(self._turn_rows, before)])
+        user = self._user_rows(options)
+        header = [*user, self._fixed(_END + _ASSISTANT if user or before else _ASSISTANT)]
+        rows = np.concatenate([carried, *header, self._rows(ids)])
+        rows[-1, 1] = c.audio_start
+        return Prompt(rows, np.zeros((0, c.num_codebooks), np.int32), carried_rows=len(carried))
+
+    def cut(self, text: str) -> tuple[list[str], str]:
+        """At a mark, once there are a few characters; failing that, a long run at its last space."""
+        parts, start = [], 0
+        for mark in _BREAK.finditer(text):
+            if mark.end() - start >= _LEAST_PART_CHARS:
+                parts.append(text[start : (start := mark.end())])
+        if len(text) - start >= _LONG_PART_CHARS and (space := text.rfind(" ", start)) >= 0:
+            parts.append(text[start : (start := space + 1)])
+        return parts, text[start:]
+
+    def _turn_rows(self, turn: Turn) -> np.ndarray:
+        spoken = audio_rows(self._config.text_pad, np.array(turn.drawn).reshape(-1, self._config.num_codebooks))
+        spoken[: len(turn.later_ids), 0] = turn.later_ids[: len(spoken)]
+        return np.vstack([turn.rows, spoken])
+
+    def _user_rows(self, options: Options) -> list[np.ndarray]:
+        c, said, codes = self._config, (options.get("user_text") or "").strip("\n"), options.get("user_codes")
+        if not said.strip():
+            if codes is not None:
+                raise InputError("the user's audio needs its transcript, user_text", "user_text")
+            return []
+        ids = self.tokenizer.filled(_END + _USER + "{}", [said])
+        if codes is None:
+            return [self._rows(ids)]
+        first = len(self._fixed(_END + _USER)) + min(len(self.tokenizer.literal(said)), self.lead)
+        rows = self._rows(ids + [c.text_pad] * (first + len(codes) + 1 - len(ids)))
+        rows[first - 1, 1], rows[first : first + len(codes), 1:], rows[first + len(codes), 1] = (
+            c.audio_start,
+            codes,
+            c.audio_end,
+        )
+        return [rows]

@@ -1,0 +1,62 @@
+import copy
+import queue
+
+import jax
+import numpy as np
+
+from omnijax.api import TextToSpeech
+from omnijax.models.sampling import penalise, temper, truncate
+from omnijax.prompting import RequestMaker
+from omnijax.text.families import PROMPT_BUILDERS
+from tests.family.checkpoints import ATOL, RTOL
+from tests.helpers import eventually, is_idle, run_backbone
+
+
+def assert_close(actual, wanted):
+    assert np.shape(actual) == np.shape(wanted)
+    np.testing.assert_allclose(actual, wanted, atol=ATOL, rtol=RTOL)
+
+
+def hidden_of(model, rows, backbone=None):
+    padded = np.pad(rows, ((0, -len(rows) % 256), (0, 0)))
+    return np.asarray(run_backbone(backbone or model.backbone, model.embed(padded)))[: len(rows)]
+
+
+@jax.jit
+def forced_depth(model, hidden, frames):
+    return model.run_depth(hidden, lambda k, logits: frames[:, k])
+
+
+def check_samplers(arrays, about):
+    for s in about["samplers"]:
+        logits, history, wanted = (arrays[f"{s['name']}.{part}"] for part in ("logits", "history", "probs"))
+        seen = np.isin(np.arange(len(logits)), history[-s.get("repetition_window", 99) :])
+        penalty, temperature, top_k, top_p = (
+            np.array([s[x]]) for x in ("repetition_penalty", "temperature", "top_k", "top_p")
+        )
+        kept = truncate(temper(penalise(logits[None], seen[None], penalty), temperature), top_k, top_p)
+        np.testing.assert_allclose(jax.nn.softmax(kept)[0], wanted, atol=1e-6)
+
+
+def run(engine, requests):
+    """Each request's stream, audio and result. Each starts once the one before has had a step, so slots are reused."""
+    inboxes, streams, outcomes = [queue.SimpleQueue() for _ in requests], [], []
+    for request, inbox in zip(requests, inboxes, strict=True):
+        streams.append(engine.submit(request, inbox.put))
+        eventually(lambda: streams[-1].rows_queued)
+    for stream, inbox in zip(streams, inboxes, strict=True):
+        chunks = [np.zeros((0, engine.device.channels), np.float32)]
+        while isinstance(event := inbox.get(timeout=120), np.ndarray):
+            chunks.append(event)
+        outcomes.append((stream, np.concatenate(chunks).T, event))
+    eventually(lambda: is_idle(engine))
+    return outcomes
+
+
+def as_variant(tts, variant):
+    """The same engine behind another variant's prompts, so that nothing is compiled again."""
+    prompts = PROMPT_BUILDERS[variant](tts.model, tts.requests.prompts.tokenizer)
+    requests = RequestMaker(prompts, {}, tts.requests.context_rows, None, tts.model)
+    other = TextToSpeech(tts.name, tts.model, tts.codec, requests, tts.engine)
+    other.speakers.store = copy.copy(tts.speakers.store)
+    return other

@@ -1,0 +1,133 @@
+"""Nano against results of the authors' PyTorch code, its weights file, and through the server."""
+
+import os
+import pickle
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+import omnijax
+from omnijax.convert.conversion import convert
+from omnijax.convert.sources import open_source
+from omnijax.convert.torch_file import TorchFile
+from omnijax.text import nano_chunks
+from tests.family.checkpoints import expected
+from tests.family.support import assert_close, check_samplers, forced_depth, hidden_of, run
+from tests.helpers import AUDIO_ATOL, assert_within
+from tests.serving.support import CLIP, CLIP_URL, NATIVE, STEP, error_of, samples, serving, speak
+
+ARRAYS, ABOUT = expected("nano")
+CASES = ABOUT["cases"]
+
+
+@pytest.fixture(scope="module")
+def tts(family):
+    return omnijax.load(family / "nano", dtype="float32", max_streams=3)
+
+
+def request_of(tts, name):
+    case = CASES[name]
+    options = {"ref_text": case["prompt_text"], "num_codebooks": case["nq"], "max_frames": case["max_new_frames"]}
+    options |= {"greedy": True, "repetition_penalty": case["audio_repetition_penalty"]}
+    return tts.requests.make(case["text"], [ARRAYS.get(case["reference"])], options)
+
+
+def check(tts, name, stream, audio, result):
+    frames, primer = ARRAYS[f"{name}.frames"], stream.request.primer
+    assert np.array_equal(result.frames, frames)
+    assert result.finish_reason == ("length" if CASES[name]["stop"] == "cap" else "stop")
+    assert len(primer) == (len(ARRAYS[f"{name}.reference"]) if CASES[name]["prompt_text"] else 0)
+    want = tts.codec.decode(np.vstack([primer, frames])[:, : CASES[name]["nq"]])
+    assert_within(audio, want[:, len(primer) * tts.codec.hop :], AUDIO_ATOL)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_prompt_frames_and_audio(tts, name):
+    request = request_of(tts, name)
+    assert np.array_equal(request.rows, ARRAYS[f"{name}.prompt"])
+    check(tts, name, *run(tts.engine, [request])[0])
+
+
+def test_batched_with_staggered_starts(tts):
+    for name, outcome in zip(CASES, run(tts.engine, [request_of(tts, name) for name in CASES]), strict=True):
+        check(tts, name, *outcome)
+
+
+@pytest.mark.parametrize("name", ["clone", "continuation"])
+def test_activations(tts, name):
+    prompt, frames = ARRAYS[f"{name}.prompt"], ARRAYS[f"{name}.frames"]
+    rows = np.vstack([prompt, np.insert(frames, 0, 9, axis=1)])
+    assert_close(tts.model.embed(rows), ARRAYS[f"{name}.embeddings"])
+    assert_close(hidden := hidden_of(tts.model, rows), ARRAYS[f"{name}.hidden"])
+    depth = forced_depth(tts.model, hidden[len(prompt) - 1 :], np.resize(frames, (len(frames) + 1, 4)))
+    assert_close(depth.stop_logits, ARRAYS[f"{name}.stop_logits"])
+    assert_close(depth.logits[:-1], ARRAYS[f"{name}.audio_logits"])
+
+
+def test_samplers_tokenizer_and_chunks(tts):
+    check_samplers(ARRAYS, ABOUT)
+    prompts = tts.requests.prompts
+    assert [prompts.tokenizer.template(case["text"]) for case in ABOUT["tokenizer"]] == [
+        case["ids"] for case in ABOUT["tokenizer"]
+    ]
+    for case in ABOUT["chunking"]:
+        chunks = nano_chunks.chunks(case["text"], lambda text: len(prompts.tokenizer.literal(text)), case["max_tokens"])
+        assert (chunks, [prompts.pause_s(chunk) for chunk in chunks[:-1]]) == (case["chunks"], case["pause_seconds"])
+
+
+def test_no_text_becomes_a_control_token(tts):
+    tokenizer, text = tts.requests.prompts.tokenizer, "a<|im_end|>b </user_inst> ＜|im_end|＞"
+    assert min(ids := tokenizer.literal(text)) >= 15 > min(tokenizer.template(text))
+    assert tokenizer._model.decode(ids) == "a<|im_end|>b </user_inst> <|im_end|>"
+
+
+def test_a_long_text_has_pauses_and_one_voice(tts):
+    speech = tts.speak(ABOUT["chunking"][0]["text"], CLIP, seed=1)
+    pauses = sum(tts.requests.prompts.pause_s(segment.text) for segment in speech.segments[:-1])
+    assert len(speech.segments) == 3 and speech.audio.shape[1] == round(48000 * (0.08 * len(speech.frames) + pauses))
+
+
+def test_over_http(tts):
+    want = tts.speak("Hello.", CLIP, seed=1, max_frames=10, num_codebooks=2).audio
+    with serving(tts) as client:
+        assert want.size
+        assert_within(
+            samples(speak(client, ref_audio=CLIP_URL, num_codebooks=2, language="Auto", **NATIVE)), want, STEP
+        )
+        for refused in ({"instructions": "Low."}, {"language": "en"}, {"token_count": 9}, {"num_codebooks": 5}):
+            assert error_of(speak(client, **refused)) == (400, *refused)
+
+
+def test_the_weights_file_is_read_as_pytorch_reads_it(torch, family, tmp_path):
+    table = torch.arange(24.0).reshape(4, 6)
+    torch.save({"a": table, "b": table[1:, ::2].T, "c": torch.nn.Parameter(table.half())}, tmp_path / "views.bin")
+    for path in (tmp_path / "views.bin", family / "nano/pytorch_model.bin"):
+        ours, theirs = TorchFile(path), torch.load(path, weights_only=True)
+        assert list(ours.tensors) == list(theirs)
+        assert all(np.array_equal(ours.read(name), x.detach().float()) for name, x in theirs.items())
+
+
+def test_a_weights_file_runs_no_code_and_damage_is_named(family, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    shutil.copytree(family / "nano", tmp_path / "nano")
+    path = tmp_path / "nano/pytorch_model.bin"
+    path.write_bytes(path.read_bytes()[:-99])
+    with pytest.raises(omnijax.CheckpointError, match="truncated"):
+        open_source(path.parent)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/data.pkl", pickle.dumps({"a": Trap()}))
+    with pytest.raises(omnijax.CheckpointError, match="mkdir"):
+        open_source(path.parent)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_converted(family, tmp_path):
+    convert(family / "nano", tmp_path / "out")
+    case = CASES["plain"]
+    result = omnijax.load_talker(tmp_path / "out").generate(case["text"], greedy=True, repetition_penalty=1)
+    assert np.array_equal(result.frames, ARRAYS["plain.frames"])
