@@ -1,0 +1,81 @@
+"""`omnijax export`: writes a checkpoint in the published layout."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.convert.published import WEIGHTS
+from omnijax.convert.safetensors_file import write_safetensors
+from omnijax.convert.store import check_destination
+from omnijax.errors import CheckpointError
+
+
+def export(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], None] = lambda num_bytes: None) -> None:
+    """Rebuilds the source's files bit for bit. Tensors that never had a file, such as trained ones, get one.
+
+    `advance` is told the bytes of each tensor. Nothing shows in `folder` until all is written.
+    """
+
+    def read(name: str) -> np.ndarray:
+        advance(checkpoint.tensors[name].num_bytes)
+        return checkpoint.read(name)
+
+    with _staged(folder) as staging:
+        for name in (*checkpoint.files, *checkpoint.headers):
+            if not (staging / name).resolve().is_relative_to(staging):
+                raise CheckpointError(f"{checkpoint.name} names a file outside its folder: {name!r}")
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, path in checkpoint.files.items():
+            shutil.copyfile(path, staging / name)
+        if checkpoint.headers:
+            _rebuild(checkpoint, staging, read)
+        elif not any(is_pickled_weights(name) for name in checkpoint.files):
+            write_safetensors(staging / WEIGHTS, checkpoint.tensors, read)
+
+
+def is_pickled_weights(name: str) -> bool:
+    """Whether a file holds weights in PyTorch's own format, which a checkpoint keeps whole."""
+    return name.startswith("pytorch_model") and name.endswith((".bin", ".bin.index.json"))
+
+
+def _rebuild(checkpoint: Checkpoint, folder: Path, read: Callable[[str], np.ndarray]) -> None:
+    places: dict[str, tuple[Path, int]] = {}
+    for file_name, header in checkpoint.headers.items():
+        (folder / file_name).write_bytes(len(header).to_bytes(8, "little") + header)
+        for name, entry in json.loads(header).items():
+            if name != "__metadata__":
+                places[name] = folder / file_name, 8 + len(header) + entry["data_offsets"][0]
+    if unmatched := places.keys() ^ checkpoint.tensors.keys():
+        raise CheckpointError(f"{checkpoint.name} is damaged: its headers and tensors disagree on {min(unmatched)}")
+    for name in checkpoint.tensors:  # A converted folder is read fastest in its own order.
+        path, offset = places[name]
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(np.ascontiguousarray(read(name)).reshape(-1).view(np.uint8).data)
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    check_destination(folder)
+    folder = folder.resolve()
+    filling = folder.exists()  # It may be a mount point or a working directory, so it is not replaced.
+    staging = (folder if filling else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}.incomplete"
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        if filling:
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+                os.replace(path, folder / path.name)
+        else:
+            os.replace(staging, folder)
+    except OSError as error:
+        raise CheckpointError(f"cannot write {folder}: {error}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,35 @@
+"""`omnijax prepare`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnijax.commands.flags import Codec, Model
+from omnijax.commands.support import progress_shown
+from omnijax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(
+    manifest: Annotated[Path, typer.Argument(help="A JSONL file, a CSV file, or a folder of clips with transcripts.")],
+    output: Annotated[Path, typer.Argument(help="The JSONL file to write. OUTPUT.cache lets a run resume.")],
+    model: Model = None,
+    codec: Codec = None,
+    dtype: Annotated[str, typer.Option(help="float32, or bfloat16: faster on a GPU, and some codes flip.")] = "float32",
+    encoding: Annotated[str | None, typer.Option(help="Of a manifest that is not Unicode, such as cp1252.")] = None,
+) -> None:
+    """Encode clips into the codes that a model trains on."""
+    from omnijax.training import preparation
+
+    if model is None:
+        logger.warning("Preparing for the built-in demo voice. For MOSS-TTS, choose the model `local` (-m local).")
+    with progress_shown("Encoding") as show:
+        done = preparation.prepare(
+            manifest, output, model or "demo", codec=codec, dtype=dtype, encoding=encoding, progress=show
+        )
+    logger.info("Wrote %s: %d records, %d frames; %d clips newly encoded", output, *done[:3])
+    if done.bad_records:
+        raise InputError(f"{output} lacks the {done.bad_records} named above; fix them and run again, or do without")

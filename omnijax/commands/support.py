@@ -1,0 +1,73 @@
+"""What the commands for research forks share: optional packages, a progress line, and stopping tidily."""
+
+import contextlib
+import importlib.util
+import logging
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from omnijax.errors import OmnijaxError
+
+logger = logging.getLogger(__name__)
+
+_EXTRAS = {"train": ("grain", "optax", "tensorboard"), "torch": ("torch", "transformers", "jiwer")}
+_SECONDS_BETWEEN_LINES = 5
+
+
+def require_extra(extra: str, *, without: str = "") -> None:
+    """Says what to install, before a long wait or a traceback."""
+    if missing := [name for name in _EXTRAS[extra] if name != without and not importlib.util.find_spec(name)]:
+        raise OmnijaxError(f"this command needs {' and '.join(missing)}: pip install 'omnijax[{extra}]'")
+
+
+@contextlib.contextmanager
+def progress_shown(label: str) -> Iterator[Callable[..., None]]:
+    """Gives `show(done, total, note="")`: a bar on a terminal, and elsewhere a line now and then."""
+    from rich import console, progress
+
+    columns = (
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        "{task.description}",
+    )
+    bar = progress.Progress(label, *columns, console=console.Console(stderr=True))
+    task, shown_at = bar.add_task(""), -float("inf")
+    # Messages must go through the bar's own stream to appear above it.
+    handlers = [h for h in logging.getLogger("omnijax").handlers if isinstance(h, logging.StreamHandler)]
+    streams = [handler.stream for handler in handlers]
+
+    def show(done: int, total: int, note: str = "") -> None:
+        nonlocal shown_at
+        if bar.console.is_terminal:
+            bar.update(task, completed=done, total=total, description=note)
+            bar.start()
+            bar.console.show_cursor()  # Ctrl-C may end the process at once, and would leave it hidden.
+            for handler in handlers:
+                handler.setStream(sys.stderr)
+        elif done == total or time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
+            shown_at = time.monotonic()
+            logger.info("%s %d/%d%s", label, done, total, note and f": {note}")
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+        for handler, stream in zip(handlers, streams, strict=True):
+            handler.setStream(stream)
+
+
+def deferred_signals() -> list[int]:
+    """From now on a first Ctrl-C or SIGTERM only goes into this list. A second ends the process."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, note)
+    return received

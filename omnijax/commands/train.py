@@ -1,0 +1,109 @@
+"""`omnijax train`."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnijax.commands.flags import Codec, Dtype, Model
+from omnijax.commands.support import deferred_signals, progress_shown, require_extra
+from omnijax.errors import InputError
+from omnijax.training.settings import TrainingSettings as Usual
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    context: typer.Context,
+    records: Annotated[Path, typer.Argument(help="A JSONL file with codes, from `omnijax prepare` or the authors.")],
+    output: Annotated[Path, typer.Argument(help="A new folder, or a run to resume. When done, -m takes it.")],
+    model: Model = None,
+    from_scratch: Annotated[
+        bool, typer.Option("--from-scratch", help="New weights. The model then needs only its config and tokenizer.")
+    ] = False,
+    lora_rank: Annotated[int, typer.Option(help="Trains adapters of this rank; 0 trains every weight.")] = 0,
+    lora_alpha: Annotated[float | None, typer.Option(help="By default twice the rank.")] = None,
+    epochs: Annotated[float, typer.Option(help="Passes over the records.")] = Usual.epochs,
+    steps: Annotated[int | None, typer.Option(help="In place of --epochs.")] = None,
+    batch_size: Annotated[int, typer.Option(help="Sequences in a step, over all devices.")] = Usual.batch_size,
+    sequence_rows: Annotated[
+        int | None, typer.Option(help="Records are packed into sequences this long. By default about 1024.")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(help="By default 2e-5; 2e-4 with LoRA; 1e-3 from scratch.")
+    ] = None,
+    warmup_steps: Annotated[int, typer.Option(help="The rate rises over these.")] = Usual.warmup_steps,
+    decay_fraction: Annotated[
+        float, typer.Option(help="The rate falls to 0 over this last part of the run.")
+    ] = Usual.decay_fraction,
+    weight_decay: Annotated[float, typer.Option(help="AdamW's.")] = Usual.weight_decay,
+    adam_epsilon: Annotated[float | None, typer.Option(help="By default 1e-4; 1e-8 with LoRA or from scratch.")] = None,
+    max_grad_norm: Annotated[float, typer.Option(help="Clips the gradient; 0 does not.")] = Usual.max_grad_norm,
+    dropout: Annotated[float, typer.Option(help="On the backbone's input and residual branches.")] = Usual.dropout,
+    loss_weights: Annotated[
+        str, typer.Option(help="Of the stop decision and of all codes, or of the stop decision and each codebook.")
+    ] = Usual.loss_weights,
+    remat: Annotated[bool, typer.Option(help="Saves memory by running each layer again for its gradient.")] = True,
+    seed: Annotated[int, typer.Option(help="Of new weights, the data's order and dropout.")] = Usual.seed,
+    validation: Annotated[Path | None, typer.Option(help="Prepared records to validate on.")] = None,
+    hold_out: Annotated[
+        int | None, typer.Option(help="Records kept back to validate on. By default 5%, and at most 256.")
+    ] = None,
+    save_every: Annotated[int, typer.Option(help="Steps between checkpoints and validations.")] = Usual.save_every,
+    keep: Annotated[int, typer.Option(help="How many checkpoints.")] = Usual.keep,
+    log_every: Annotated[int, typer.Option(help="Steps between TensorBoard's points.")] = Usual.log_every,
+    coordinator: Annotated[
+        str | None, typer.Option(help="For several processes: HOST:PORT of process 0, or auto under Slurm or MPI.")
+    ] = None,
+    num_processes: Annotated[int | None, typer.Option(min=1, help="With --coordinator.")] = None,
+    process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator, from 0.")] = None,
+    codec: Codec = None,
+    dtype: Dtype = None,
+) -> None:
+    """Fine-tune a Local talker, fully or with LoRA, or train one from a config."""
+    settings = Usual(**{field.name: context.params[field.name] for field in dataclasses.fields(Usual)})
+    require_extra("train")
+    if model is None:
+        logger.warning("Training the built-in demo voice. For MOSS-TTS, choose the model `local` (-m local).")
+    if coordinator or num_processes or process_id is not None:
+        _join(coordinator, num_processes, process_id)
+    else:
+        from omnijax import runtime
+
+        runtime.claim_free_gpu_memory()
+    from omnijax.training import loop
+
+    signals: list[list[int]] = []
+
+    def should_stop() -> bool:
+        # Before the first step there is nothing to save, and processes in a cluster could not agree on a step.
+        if not signals and not coordinator:
+            signals.append(deferred_signals())
+        return any(signals)
+
+    with progress_shown("Step") as show:
+        more = {"codec": codec, "progress": show, "should_stop": should_stop, "validation": validation}
+        finished = loop.train(records, output, model or "demo", settings, **more)  # type: ignore[arg-type]
+    if not finished:
+        raise typer.Exit(128 + signals[0][0])
+    logger.info("Trained. Try: omnijax say -m %s Hello.", output)
+
+
+def _join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    named = coordinator and coordinator.rpartition(":")[2].isdecimal() and ":" in coordinator
+    if coordinator != "auto" and not (named and process_id in range(num_processes or 0)):
+        raise InputError("several processes need --coordinator HOST:PORT, --num-processes N and a --process-id below N")
+    import jax
+
+    address = None if coordinator == "auto" else coordinator
+    loopback = address and address.startswith(("127.", "localhost:", "[::1]"))
+    try:
+        jax.distributed.initialize(
+            address, num_processes, process_id, coordinator_bind_address=address if loopback else None
+        )
+    except ValueError as error:
+        raise InputError(f"cannot join the other processes ({error}); give --coordinator HOST:PORT") from None
+    if jax.process_index():
+        logging.getLogger("omnijax").setLevel(logging.WARNING)

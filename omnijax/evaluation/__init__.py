@@ -1,0 +1,1 @@
+"""Measures word error by listening to speech with Whisper."""

@@ -1,0 +1,85 @@
+"""The talker that training starts from: a checkpoint, or only its config and tokenizer."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.convert.families import checked_table
+from omnijax.convert.local import local_table
+from omnijax.convert.sources import ALIASES, _named_codec, open_source, part_of
+from omnijax.convert.store import is_store
+from omnijax.convert.table import NameTable
+from omnijax.errors import CheckpointError
+from omnijax.models.local import LocalTalker
+from omnijax.text.local import LocalPrompts
+from omnijax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """A Local talker, and where its codec is."""
+
+    talker: Checkpoint  # with no tensors, if there is only a config
+    table: NameTable[LocalTalker]
+    codec: Checkpoint | str | None  # given or converted with it; None means the one that it names
+
+    def prompts(self) -> LocalPrompts:
+        """The builder that serving uses."""
+        try:
+            return LocalPrompts(self.table.abstract("float32"), Tokenizer(self.talker.file("tokenizer.json")))
+        except ValueError as error:
+            raise CheckpointError(f"{self.talker.name}: {error}") from None
+
+    def open_codec(self) -> Checkpoint:
+        """The codec, downloaded if need be."""
+        if isinstance(self.codec, Checkpoint):
+            return self.codec
+        source = self.codec or _named_codec(self.talker)
+        return part_of(open_source(source), "codec", source)
+
+    def codec_to_keep(self) -> Checkpoint | None:
+        """The codec that a trained model must carry, since it could not find it by name."""
+        try:
+            if self.codec is None and not isinstance(_named_codec(self.talker), Path):
+                return None
+        except CheckpointError:  # Training itself needs no codec.
+            return None
+        return self.open_codec()
+
+
+def open_base(model: str, codec: str | None = None) -> Base:
+    """Takes what `-m` takes, and also a config.json, or a folder with one, that has no weights beside it."""
+    path = Path(os.path.expanduser(ALIASES.get(model, model)))
+    folder = path.parent if path.is_file() else path
+    has_weights = is_store(path) or any(path.glob("*.safetensors*")) or any(path.glob("*.bin"))
+    if (path.is_file() and path.suffix == ".json") or ((path / "config.json").is_file() and not has_weights):
+        # Its folder may hold anything, such as the clips, so only the files that belong to a model are taken.
+        files = {file.name: file for file in sorted(folder.iterdir()) if file.is_file() and _is_model_file(file.name)}
+        files["config.json"] = path if path.is_file() else path / "config.json"
+        parts = {"talker": Checkpoint(str(path), files, {}, {}, dict[str, np.ndarray]().__getitem__)}
+    else:
+        parts = open_source(model, every_file=True)
+    talker = part_of(parts, "talker", model)
+    if (kind := talker.config.get("model_type")) != "moss_tts_local":
+        raise CheckpointError(f"{model} is of type {kind}, and only the Local talker (moss_tts_local) can be trained")
+    table = checked_table(talker) if talker.tensors else local_table(talker.config, ())
+    return Base(talker, table, codec or parts.get("codec"))
+
+
+def fingerprint(checkpoint: Checkpoint, *, weights: bool = True) -> str:
+    """Tells models apart wherever they lie, converted or not, by their config and a sample of their tensors."""
+    digest = hashlib.sha256(json.dumps(checkpoint.config.values, sort_keys=True).encode())
+    names = sorted(checkpoint.tensors) if weights else []
+    for name in names[:: max(1, len(names) // 7) | 1]:
+        digest.update(checkpoint.read(name).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _is_model_file(name: str) -> bool:
+    tokens = name.startswith(("token", "added_tokens", "special_tokens", "chat_template", "vocab.", "merges."))
+    return tokens or name.endswith("_config.json") or (name.endswith(".py") and ("moss" in name or "_decoder" in name))

@@ -1,0 +1,132 @@
+"""Prepared records to packed batches. The batch of a step depends only on the records, the seed and the step."""
+
+import bisect
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import grain
+import numpy as np
+
+from omnijax.errors import InputError
+from omnijax.training.base import Base
+from omnijax.training.loss import IGNORED, Batch
+from omnijax.training.manifest import read_manifest
+from omnijax.training.records import parse_record
+
+logger = logging.getLogger(__name__)
+
+_FAULTS_NAMED = 20
+
+
+class Example(NamedTuple):
+    """The prompt that serving would build, the rows of the speech, and the row that ends it."""
+
+    rows: np.ndarray  # int32 [rows, 1 + Q]
+    prompt_rows: int
+
+    @property
+    def length(self) -> int:
+        """The rows that it takes in a sequence: the last one is only ever a label."""
+        return len(self.rows) - 1
+
+
+def read_examples(path: Path, base: Base, sequence_rows: int | None) -> list[Example]:
+    """Every record of a prepared file. Bad ones are all logged before the error."""
+    config, prompts = base.table.abstract("float32").config, base.prompts()
+    end = np.array([config.tokens.audio_end, *[config.tokens.audio_pad] * config.num_codebooks], np.int32)
+    limit = f"--sequence-rows is {sequence_rows}" if sequence_rows else f"the model holds {config.max_rows}"
+    examples, faults, characters = [], 0, set()
+    for entry in read_manifest(path):
+        try:
+            record = parse_record(entry.fields(), config.num_codebooks, config.codebook_size)
+            references = [codes for codes in record.references if not isinstance(codes, str)]
+            if isinstance(record.speech, str) or len(references) < len(record.references):
+                raise InputError("it has a clip with no codes; run `omnijax prepare` first")
+            prompt = prompts.build(record.text, references, record.options).rows
+            spoken = np.insert(record.speech, 0, config.tokens.assistant_slot, axis=1)
+            example = Example(np.vstack([prompt, spoken, end]), len(prompt))
+            if example.length > (sequence_rows or config.max_rows):
+                raise InputError(f"it takes {example.length} rows, and {limit}")
+            examples.append(example)
+            characters.update(record.text)
+        except InputError as error:
+            if (faults := faults + 1) <= _FAULTS_NAMED:
+                logger.warning("%s: %s", entry.where, error)
+    if faults or not examples:
+        raise InputError(f"{faults} of the records of {path} cannot be used" if faults else f"{path} holds no records")
+    if unknown := prompts.tokenizer.unknown_characters("".join(sorted(characters))):
+        logger.warning("%s has characters that the tokenizer cannot read: %r", path, unknown[:40])
+    return examples
+
+
+def digest(examples: Sequence[Example]) -> str:
+    """Tells a resumed run whether it has the same data."""
+    hashed = hashlib.sha256()
+    for example in examples:
+        hashed.update(example.rows.astype("<i4").tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
+    """In an order that no library's version can change."""
+    order = sorted(range(len(examples)), key=lambda index: hashlib.sha256(b"%d %d" % (seed, index)).digest())
+    return [examples[index] for index in order]
+
+
+def pack(examples: Sequence[Example], sequence_rows: int) -> list[list[Example]]:
+    """Puts each example, whole, into the fullest sequence that has room for it.
+
+    Packing once, and not as the data flows by, lets a run start at any step without replaying the ones before.
+    """
+    sequences: list[list[Example]] = []
+    rooms: list[tuple[int, int]] = []
+    for example in examples:
+        if (place := bisect.bisect_left(rooms, (example.length, 0))) == len(rooms):
+            rooms.append((sequence_rows, len(sequences)))
+            sequences.append([])
+        room, index = rooms.pop(place)
+        sequences[index].append(example)
+        bisect.insort(rooms, (room - example.length, index))
+    return sequences
+
+
+class Batches:
+    """Batches of `batch_size` sequences, filled up with empty ones to a multiple of `devices`."""
+
+    def __init__(self, examples: Sequence[Example], sequence_rows: int, batch_size: int, devices: int = 1) -> None:
+        self._sequences, self._batch_size = pack(examples, sequence_rows), batch_size
+        self._shape = (batch_size + -batch_size % devices, sequence_rows)
+        self.steps_per_epoch = len(self._sequences) / batch_size
+
+    def once(self) -> Iterator[Batch]:
+        """Every sequence, in order."""
+        return self._batched(grain.MapDataset.source(self._sequences)) if self._sequences else iter(())
+
+    def for_training(self, seed: int, first_step: int, steps: int) -> Iterator[Batch]:
+        """The batches from `first_step` on. Each epoch has another order."""
+        endless = grain.MapDataset.source(self._sequences).shuffle(seed).repeat()
+        return self._batched(endless[first_step * self._batch_size : steps * self._batch_size])
+
+    def _batched(self, sequences: grain.MapDataset) -> Iterator[Batch]:
+        batches = sequences.batch(self._batch_size, batch_fn=self._lay_out)
+        return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
+
+    def _lay_out(self, sequences: Sequence[list[Example]]) -> Batch:
+        wide = (*self._shape, sequences[0][0].rows.shape[1])
+        batch = Batch(
+            np.zeros(wide, np.int32), np.full(wide, IGNORED, np.int32), *np.zeros((2, *self._shape), np.int32)
+        )
+        for index, examples in enumerate(sequences):
+            start = 0
+            for number, example in enumerate(examples, 1):
+                end, labels = start + example.length, example.rows[example.prompt_rows :]
+                batch.rows[index, start:end] = example.rows[:-1]
+                batch.labels[index, end - len(labels) : end] = labels
+                batch.labels[index, end - 1, 1:] = IGNORED
+                batch.examples[index, start:end] = number
+                batch.positions[index, start:end] = np.arange(example.length)
+                start = end
+        return batch

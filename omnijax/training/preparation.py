@@ -1,0 +1,211 @@
+"""`omnijax prepare`: adds codes to the records of a manifest.
+
+Each clip's codes go into an SQLite file beside the output as soon as they are made, under a digest of the clip and
+the codec. So a run can be killed at any time, and a later one encodes only what is new.
+"""
+
+import concurrent.futures
+import contextlib
+import hashlib
+import logging
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from omnijax import runtime
+from omnijax.audio.reading import decode_clip, prepare_reference
+from omnijax.convert.families import checked_table
+from omnijax.errors import CheckpointError, InputError
+from omnijax.models.interfaces import CodecFormat
+from omnijax.training.base import fingerprint, open_base
+from omnijax.training.encoding import encode_all
+from omnijax.training.manifest import Entry, read_manifest
+from omnijax.training.records import FORMAT_VERSION, Sound, parse_record, prepared_line
+from omnijax.training.text_files import find_clip
+
+logger = logging.getLogger(__name__)
+
+_CLIPS_READ_AT_ONCE = 16
+
+
+class Prepared(NamedTuple):
+    """What a run did."""
+
+    records: int  # in the output
+    frames: int
+    encoded_clips: int  # the others were in the cache
+    bad_records: int  # each has been logged
+
+
+def prepare(
+    manifest: Path,
+    output: Path,
+    model: str,
+    *,
+    codec: str | None = None,
+    dtype: str = "float32",
+    encoding: str | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Prepared:
+    """Writes the good records to `output`, and logs the others. `progress` is told the clips done and the total."""
+    precision = runtime.resolve_dtype(dtype)
+    if not (entries := list(read_manifest(manifest, encoding))):
+        raise InputError(f"{manifest} holds no records")
+    if output.exists() and not _cache_path(output).exists():
+        raise _taken(output)
+    base = open_base(model, codec)
+    talker, codec_files = base.table.abstract("float32"), base.open_codec()
+    table = checked_table(codec_files)
+    sizes: CodecFormat = table.abstract("float32").format
+    if sizes.codebook_size != talker.codebook_size or sizes.num_codebooks < talker.num_codebooks:
+        raise CheckpointError(
+            f"{codec_files.name} has {sizes.num_codebooks} codebooks of {sizes.codebook_size}, and {model} "
+            f"needs {talker.num_codebooks} of {talker.codebook_size}"
+        )
+
+    good: list[tuple[Entry, list[Path | np.ndarray]]] = []
+    for entry in entries:
+        with _logging_faults(entry):
+            record = parse_record(entry.fields(), talker.num_codebooks, talker.codebook_size)
+            good.append((entry, [_located(sound, entry.folder) for sound in (record.speech, *record.references)]))
+    paths = list(dict.fromkeys(sound for _, sounds in good for sound in sounds if isinstance(sound, Path)))
+
+    with _open_cache(output) as cache:
+        if output.exists() and not (output.is_file() and cache.has(_digest(output))):
+            raise _taken(output)
+        clips = _Clips(cache, sizes, f"{FORMAT_VERSION} {fingerprint(codec_files)} {precision}")
+        encoded = 0
+        if new := clips.not_cached(paths):
+            runtime.enable_compilation_cache()
+            for key, codes in encode_all(table.load(codec_files, precision), clips.read(new)):
+                cache.put(key, codes.astype("<i4").tobytes())
+                encoded += 1
+                progress(len(paths) - len(new) + encoded + len(clips.faults), len(paths))
+
+        lengths = []
+
+        def lines() -> Iterator[bytes]:
+            for entry, sounds in good:
+                with _logging_faults(entry):
+                    speech, *references = (clips.codes(sound)[:, : talker.num_codebooks] for sound in sounds)
+                    lengths.append(len(speech))
+                    yield prepared_line(entry.fields(), speech, references)
+            if not lengths:
+                raise InputError(f"none of the {len(entries)} records of {manifest} can be used")
+
+        _replace(output, lines(), cache)
+    return Prepared(len(lengths), sum(lengths), encoded, len(entries) - len(lengths))
+
+
+class _Cache:
+    """Codes by their key, and with no value the digests of the outputs that were written from them."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # One run at a time writes an output.
+        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        connection.execute("CREATE TABLE IF NOT EXISTS cache (key TEXT PRIMARY KEY, value BLOB)")
+
+    def get(self, key: str) -> Any:
+        return next(self._connection.execute("SELECT value FROM cache WHERE key = ?", (key,)), [None])[0]
+
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def put(self, key: str, value: bytes) -> None:
+        self._connection.execute("INSERT OR REPLACE INTO cache VALUES (?, ?)", (key, value))
+
+
+class _Clips:
+    """Clips by their path. One that cannot be used is an error only when its codes are asked for."""
+
+    def __init__(self, cache: _Cache, sizes: CodecFormat, salt: str) -> None:
+        self._cache, self._sizes, self._salt = cache, sizes, salt
+        self._keys: dict[Path, str] = {}
+        self.faults: dict[str, str] = {}
+
+    def not_cached(self, paths: list[Path]) -> list[Path]:
+        """One path for each different clip that is still to be encoded."""
+        for path in paths:
+            try:
+                self._keys[path] = f"{self._salt} {_digest(path)}"
+            except OSError as error:
+                self._keys[path], self.faults[str(path)] = str(path), str(error.strerror)
+        by_key = {key: path for path, key in self._keys.items()}
+        return [path for key, path in by_key.items() if key not in self.faults and not self._cache.has(key)]
+
+    def read(self, paths: list[Path]) -> Iterator[tuple[str, np.ndarray]]:
+        """The key and samples of each clip that can be read, prepared as a reference is."""
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            for start in range(0, len(paths), _CLIPS_READ_AT_ONCE):
+                yield from filter(None, pool.map(self._read, paths[start : start + _CLIPS_READ_AT_ONCE]))
+
+    def codes(self, sound: Path | np.ndarray) -> np.ndarray:
+        if not isinstance(sound, Path):
+            return sound
+        if fault := self.faults.get(self._keys[sound]):
+            raise InputError(f"{sound}: {fault}")
+        return np.frombuffer(self._cache.get(self._keys[sound]), "<i4").reshape(-1, self._sizes.num_codebooks)
+
+    def _read(self, path: Path) -> tuple[str, np.ndarray] | None:
+        sizes = self._sizes
+        try:
+            audio = prepare_reference(*decode_clip(path.read_bytes()), sizes.sample_rate, sizes.channels, level=True)
+            if audio.shape[1] < sizes.hop:
+                raise InputError(f"the clip is shorter than a frame ({1000 * sizes.hop // sizes.sample_rate} ms)")
+        except (InputError, OSError) as error:
+            self.faults[self._keys[path]] = str(error).replace("the reference", "the clip")
+            return None
+        return self._keys[path], audio
+
+
+@contextlib.contextmanager
+def _open_cache(output: Path) -> Iterator[_Cache]:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with contextlib.closing(sqlite3.connect(_cache_path(output), timeout=0, isolation_level=None)) as connection:
+            yield _Cache(connection)
+    except sqlite3.Error as error:
+        busy = error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+        advice = "another run is writing the same output" if busy else "if it is damaged, delete it"
+        raise InputError(f"cannot use {_cache_path(output)} ({error}): {advice}") from None
+
+
+@contextlib.contextmanager
+def _logging_faults(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        logger.warning("%s: %s", entry.where, error)
+
+
+def _replace(output: Path, lines: Iterator[bytes], cache: _Cache) -> None:
+    draft = output.with_name(f".{output.name}.incomplete")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(lines)
+        cache.put(_digest(draft), b"")
+        os.replace(draft, output)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _located(sound: Sound, folder: Path) -> Path | np.ndarray:
+    return find_clip(sound, folder) if isinstance(sound, str) else sound
+
+
+def _cache_path(output: Path) -> Path:
+    return output.parent / f"{output.name}.cache"
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _taken(output: Path) -> InputError:
+    return InputError(f"{output} exists, and is not as `omnijax prepare` left it; remove it or choose another output")

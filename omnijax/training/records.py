@@ -1,0 +1,80 @@
+"""What a record means, and the prepared format: the authors' JSONL with a version on each line."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from omnijax.engine.codec import checked_codes
+from omnijax.errors import InputError
+from omnijax.options import Options, checked_options, is_text
+
+VERSION_KEY, FORMAT_VERSION = "omnijax_version", 1
+
+_OPTIONS = {"instruction": "instructions", "tokens": "duration_frames"}
+_FIELDS = ("language", "instruction", "tokens", "quality", "sound_event", "ambient_sound")
+_REFERENCE_KEYS = ("reference_audio_codes", "ref_audio_codes", "reference", "reference_audio", "ref_audio")
+
+Sound = str | np.ndarray
+"""A clip's path, or its codes [frames, Q]."""
+
+
+class Record(NamedTuple):
+    """One utterance."""
+
+    text: str
+    options: Options
+    speech: Sound
+    references: list[Sound]
+
+
+def parse_record(fields: Mapping[str, Any], num_codebooks: int, codebook_size: int) -> Record:
+    """Checks a record of a manifest against a talker's sizes."""
+    if (version := fields.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"its format, version {version!r:.20}, is newer than this omnijax reads; upgrade")
+    text = fields.get("text")
+    if text is None or (isinstance(text, str) and not text.strip()):
+        raise InputError("it has no text")
+    if not isinstance(text, str) or not is_text(text):
+        raise InputError(f"text must be a string of valid Unicode, not {text!r:.60}")
+
+    def sound(value: Any, key: str) -> Sound:
+        if not key.endswith("codes"):
+            if not isinstance(value, str):
+                raise InputError(f"{key} must be a path, not {value!r:.60}")
+            return value.strip()
+        return checked_codes(value, range(num_codebooks, num_codebooks + 1), codebook_size, key)
+
+    if not (speech_key := next((key for key in ("audio_codes", "audio") if fields.get(key)), None)):
+        raise InputError("it has no audio")
+    key = next((key for key in _REFERENCE_KEYS if fields.get(key)), "")
+    references = [sound(value, key) for value in _as_list(fields[key]) if value] if key else []
+    return Record(text, _options(fields), sound(fields[speech_key], speech_key), references)
+
+
+def prepared_line(fields: Mapping[str, Any], speech: np.ndarray, references: list[np.ndarray]) -> bytes:
+    """A record with its codes, and all else that it had."""
+    record = {VERSION_KEY: FORMAT_VERSION, **fields, "audio_codes": speech.tolist()}
+    if references:
+        record["reference_audio_codes"] = [codes.tolist() for codes in references]
+    # A lone surrogate in a key that is only carried along goes back out as the JSON escape that it came from.
+    return json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace") + b"\n"
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Tells a list of references from one path, or from one reference's codes."""
+    if not isinstance(value, list):
+        return [value]
+    first = value[0]
+    return [value] if isinstance(first, list) and first and not isinstance(first[0], list) else value
+
+
+def _options(fields: Mapping[str, Any]) -> Options:
+    options: dict[str, Any] = {name: fields[name] for name in _FIELDS if fields.get(name) not in (None, "")}
+    if "tokens" in options:
+        # A table gives it as text, and one with empty cells in that column as 25.0.
+        if not (digits := str(options["tokens"]).strip().removesuffix(".0")).isdecimal() or len(digits) > 9:
+            raise InputError(f"tokens must be a whole number of frames, not {options['tokens']!r:.60}")
+        options["tokens"] = int(digits)
+    return checked_options({_OPTIONS.get(name, name): value for name, value in options.items()})

@@ -1,0 +1,172 @@
+"""The folder of a training run: its description, its checkpoints, and the model that they give.
+
+docs/training.md describes the layout. Whatever version a release wrote, every later release must open.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+
+from omnijax.convert.checkpoint import Checkpoint, TensorInfo
+from omnijax.convert.export import is_pickled_weights
+from omnijax.convert.published import INDEX
+from omnijax.convert.settings import Settings
+from omnijax.convert.store import MANIFEST, write_store
+from omnijax.convert.unloading import tensor_reader
+from omnijax.errors import CheckpointError, InputError
+from omnijax.training.base import Base, fingerprint, open_base
+from omnijax.training.settings import MAY_CHANGE, TrainingSettings, flag
+from omnijax.training.weights import load_on_host, merged, weight_shapes
+
+DESCRIPTION, FORMAT_VERSION = "training.json", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What a run trains, on what, and how."""
+
+    model: str
+    model_digest: str
+    data_digest: str
+    settings: TrainingSettings
+
+
+class RunFolder:
+    """It is a converted folder, which `-m` takes, once `write_model` has run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    def description(self) -> Description | None:
+        """None if no run has begun here."""
+        if not (self.path / DESCRIPTION).is_file():
+            return None
+        stored = Settings.read(self.path / DESCRIPTION)
+        if (version := stored.integer("version")) > FORMAT_VERSION:
+            raise stored.error(f"format version {version} is newer than this omnijax reads ({FORMAT_VERSION}); upgrade")
+        try:
+            names = (stored.values[name] for name in ("model", "model_digest", "data_digest"))
+            return Description(*names, TrainingSettings(**stored.values["settings"]))  # type: ignore[call-arg]
+        except (KeyError, TypeError) as error:
+            raise stored.error(f"it is damaged ({error})") from None
+
+    def check_free(self) -> None:
+        """Refuses a folder that holds anything but a run."""
+        if self.path.exists() and not self.description():
+            own = (".lock", f".{DESCRIPTION}")
+            if not self.path.is_dir() or any(path.name not in own for path in self.path.iterdir()):
+                raise InputError(f"{self.path} exists and is not a training run; choose a new or empty folder")
+
+    def check_resumable(self, wanted: Description) -> None:
+        """Refuses to go on from the checkpoints of a different run."""
+        if not ((found := self.description()) and self.saved_steps()):
+            return
+        changes = [
+            f"{flag(name)} was {value}"
+            for name, value in vars(found.settings).items()
+            if name not in MAY_CHANGE and value != getattr(wanted.settings, name)
+        ]
+        changes += [f"its model was {found.model}, as it was then"] * (found.model_digest != wanted.model_digest)
+        changes += ["its data was different"] * (found.data_digest != wanted.data_digest)
+        if changes:
+            raise InputError(f"{self.path} holds another run: {'; '.join(changes)}. To start anew, use a new folder")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps a second run out."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another run is training in {self.path}") from None
+        with lock:
+            yield
+
+    def describe(self, description: Description) -> None:
+        """Writes the description."""
+        draft = self.path / f".{DESCRIPTION}"
+        draft.write_text(json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(description)}, indent=1) + "\n")
+        os.replace(draft, self.path / DESCRIPTION)
+
+    def saved_steps(self) -> list[int]:
+        """Those with a complete checkpoint, in order."""
+        folder = self.path / "checkpoints"
+        return sorted(ocp.utils.checkpoint_steps(folder)) if folder.is_dir() else []
+
+    def checkpoints(self, keep: int) -> Any:
+        """Orbax's manager, which saves in the background. Every process must make one."""
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        return ocp.CheckpointManager(self.path / "checkpoints", options=options)
+
+    def restore(self, step: int, shapes: Any) -> Any:
+        """As much of a checkpoint as `shapes` names, with their shardings."""
+        path = self.path / "checkpoints" / str(step)
+        how = ocp.checkpoint_utils.construct_restore_args(shapes)
+        try:
+            with ocp.PyTreeCheckpointer() as reader:
+                arguments = ocp.args.PyTreeRestore(shapes, restore_args=how, partial_restore=True)
+                return reader.restore(path / "default", arguments)
+        except Exception as error:  # Orbax wraps read errors in a plain Exception.
+            raise CheckpointError(f"{path} is damaged; remove it to go back to the checkpoint before") from error
+
+    def talker(self, step: int | None = None, base: Base | None = None) -> Checkpoint:
+        """The talker after `step` steps, by default the last saved, in the published names with LoRA merged."""
+        description, steps = self.description(), self.saved_steps()
+        if not description or not steps:
+            raise CheckpointError(f"{self.path} is not a training run with a checkpoint")
+        if step is not None and step not in steps:
+            raise CheckpointError(f"{self.path} has checkpoints of steps {', '.join(map(str, steps))}, not of {step}")
+        base, settings = base or open_base(description.model), description.settings
+        if fingerprint(base.talker, weights=not settings.from_scratch) != description.model_digest:
+            raise CheckpointError(f"{description.model} has changed since {self.path} was trained from it")
+
+        dtype, host = settings.dtype or "float32", jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+        shapes = jax.tree.map(lambda like: like.update(sharding=host), weight_shapes(base.table, settings)[0])
+        weights = jax.tree.map(np.asarray, self.restore(step or steps[-1], {"weights": shapes})["weights"])
+        if settings.lora_rank:
+            weights = merged(load_on_host(base.table, base.talker, dtype), weights, settings.lora_scale)
+        read = tensor_reader(base.table, weights)
+        tensors = base.table.required | dict(base.table.unused)
+        return Checkpoint(
+            name=str(self.path),
+            files={name: path for name, path in base.talker.files.items() if not _describes_old_weights(name)},
+            headers={},
+            tensors={name: TensorInfo(jnp.dtype(dtype), shape) for name, shape in tensors.items()},
+            read=lambda name: read(name if name not in base.table.unused else _tied_to(name)).astype(dtype),
+        )
+
+    def write_model(self, model: str, codec: str | None) -> None:
+        """Puts the last checkpoint's talker in the converted format, in place of any earlier one."""
+        base, staging = open_base(model, codec), self.path / ".model"
+        parts = {"talker": self.talker(base=base)}
+        if kept := base.codec_to_keep():
+            parts["codec"] = kept
+        for leftover in (staging, *self.path.glob("..model.*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        write_store(staging, parts, lambda num_bytes: None)
+        (self.path / MANIFEST).unlink(missing_ok=True)
+        for name in ("talker", "codec"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        for name in (*parts, MANIFEST):
+            os.replace(staging / name, self.path / name)
+        staging.rmdir()
+
+
+def _tied_to(name: str) -> str:
+    """The copies are always written, since vllm-omni reads them."""
+    return name.replace("text_lm_head", "transformer.embed_tokens").replace("audio_lm_heads", "audio_embeddings")
+
+
+def _describes_old_weights(name: str) -> bool:
+    return name == INDEX or name.endswith(".safetensors") or is_pickled_weights(name)

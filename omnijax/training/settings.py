@@ -1,0 +1,90 @@
+"""The settings of a training run."""
+
+import dataclasses
+import math
+from typing import Any
+
+from omnijax.errors import InputError
+
+_LEAST = {"steps": 1, "batch_size": 1, "sequence_rows": 2, "save_every": 1, "keep": 1, "log_every": 1}
+_POSITIVE = ("epochs", "learning_rate", "adam_epsilon", "lora_alpha")
+_MOST = {"dropout": 0.99, "decay_fraction": 1, "seed": 2**31 - 1}
+
+MAY_CHANGE = ("steps", "epochs", "remat", "save_every", "keep", "log_every")
+"""What a resumed run may set anew."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """The defaults of a full fine-tune are the authors'. `omnijax train --help` describes each."""
+
+    from_scratch: bool = False
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+    steps: int | None = None
+    epochs: float = 3
+    batch_size: int = 4
+    sequence_rows: int | None = None
+    learning_rate: float | None = None
+    warmup_steps: int = 0
+    decay_fraction: float = 0
+    weight_decay: float = 0.1
+    adam_epsilon: float | None = None
+    max_grad_norm: float = 1
+    dropout: float = 0
+    loss_weights: str = "1,32"
+    dtype: str | None = None
+    remat: bool = True
+    seed: int = 0
+    hold_out: int | None = None
+    save_every: int = 500
+    keep: int = 2
+    log_every: int = 10
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float):
+                least, most = _LEAST.get(name, 0), _MOST.get(name, math.inf)
+                if not (least <= value <= most and math.isfinite(value)) or (name in _POSITIVE and not value):
+                    wanted = "above 0" if name in _POSITIVE else f"at least {least}"
+                    limit = f" and at most {most}" if name in _MOST else ""
+                    raise InputError(f"{flag(name)} must be {wanted}{limit}, not {value}", name)
+        if self.from_scratch and self.lora_rank:
+            raise InputError("--lora-rank adapts trained weights, so it cannot go with --from-scratch")
+
+    def with_defaults(self, **defaults: Any) -> "TrainingSettings":
+        """Fills in the settings that are None."""
+        return dataclasses.replace(self, **{k: value for k, value in defaults.items() if getattr(self, k) is None})
+
+    @property
+    def peak_rate(self) -> float:
+        """The learning rate between warm-up and decay."""
+        return self.learning_rate or (1e-3 if self.from_scratch else 2e-4 if self.lora_rank else 2e-5)
+
+    @property
+    def epsilon(self) -> float:
+        """Adam's. The authors' 1e-4 would swamp the gradients of new weights."""
+        return self.adam_epsilon or (1e-8 if self.from_scratch or self.lora_rank else 1e-4)
+
+    @property
+    def lora_scale(self) -> float:
+        """What an adapter's product is multiplied by."""
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
+
+    def channel_weights(self, num_codebooks: int) -> list[float]:
+        """The weight of the stop loss, then of each codebook's."""
+        try:
+            weights = [float(weight) for weight in self.loss_weights.split(",")]
+        except ValueError:
+            weights = []
+        if len(weights) not in (2, 1 + num_codebooks) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+            raise InputError(
+                f"--loss-weights must be STOP,CODES or {1 + num_codebooks} numbers, none negative and not all 0, "
+                f"not {self.loss_weights!r:.80}"
+            )
+        return weights if len(weights) > 2 else [weights[0], *[weights[1] / num_codebooks] * num_codebooks]
+
+
+def flag(name: str) -> str:
+    """A setting as the command line spells it."""
+    return "--" + name.replace("_", "-")

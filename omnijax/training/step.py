@@ -1,0 +1,109 @@
+"""The compiled steps, over every device: each has a share of the batch, and of each weight and its moments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from omnijax.convert.table import NameTable
+from omnijax.engine.program import GPU_COMPILER_OPTIONS
+from omnijax.models.local import LocalTalker
+from omnijax.training.forward import Mode
+from omnijax.training.loss import Batch, Totals, totals
+from omnijax.training.settings import TrainingSettings
+from omnijax.training.weights import Weights, assemble, weight_shapes
+
+State = dict[str, Weights]
+"""What trains, as "weights", and Adam's moments, as "mu" and "nu". It is stored, so it has no optax type in it."""
+
+
+class Metrics(NamedTuple):
+    """Of one step, before its update."""
+
+    loss: jax.Array
+    channel_losses: jax.Array
+    grad_norm: jax.Array
+    learning_rate: jax.Array
+
+
+class Steps:
+    """`train(state, frozen, batch, step)` gives the next state and `Metrics`, and uses up the state that it is given.
+
+    `validate(weights, frozen, batch)` gives `Totals`. `settings.steps` and `settings.dtype` must be set.
+    """
+
+    def __init__(
+        self, table: NameTable[LocalTalker], settings: TrainingSettings, devices: Sequence[jax.Device]
+    ) -> None:
+        self._table, self._settings, self._mesh = table, settings, Mesh(np.array(devices), "devices")
+        self.channel_weights = settings.channel_weights(table.abstract("float32").num_codebooks)
+        self.by_row, whole = (NamedSharding(self._mesh, PartitionSpec(*axes)) for axes in (["devices"], []))
+        weights, self.frozen_shapes = jax.tree.map(self._sharded, weight_shapes(table, settings))
+        self.state_shapes: State = dict.fromkeys(("weights", "mu", "nu"), weights)
+
+        shardings = jax.tree.map(lambda shape: shape.sharding, self.state_shapes)
+        options = GPU_COMPILER_OPTIONS if devices[0].platform == "gpu" else None
+        self.train = jax.jit(self._train, donate_argnums=0, out_shardings=(shardings, whole), compiler_options=options)
+        self.validate = jax.jit(self._totals, out_shardings=whole, compiler_options=options)
+
+    def first_state(self, value: Callable[[str, tuple[int, ...]], np.ndarray]) -> State:
+        """The state before the first step, from each weight's `value(path, shape)`."""
+        shapes = self.state_shapes["weights"]
+        weights = {path: placed(value(path, like.shape), like.sharding) for path, like in shapes.items()}
+        zeros = jax.jit(optax.tree.zeros_like, out_shardings={path: like.sharding for path, like in shapes.items()})
+        return {"weights": weights, "mu": zeros(weights), "nu": zeros(weights)}
+
+    def place(self, batch: Batch) -> Batch:
+        """Every process holds the whole batch, and gives its own devices their share."""
+        return Batch(*(placed(field, self.by_row) for field in batch))
+
+    def _train(self, state: State, frozen: Weights, batch: Batch, step: jax.Array) -> tuple[State, Metrics]:
+        settings = self._settings
+
+        def loss_of(weights: Weights) -> tuple[jax.Array, Totals]:
+            summed = self._totals(weights, frozen, batch, jax.random.fold_in(jax.random.key(settings.seed), step))
+            return summed.loss(self.channel_weights), summed
+
+        (loss, summed), grads = jax.value_and_grad(loss_of, has_aux=True)(state["weights"])
+        rate = learning_rate(settings, step)
+        # The authors decay every weight. At the rates that a new model needs, that would shrink its norms' gains.
+        decayed = {path: not (settings.from_scratch and path.endswith(("norm.weight", "bias"))) for path in grads}
+        optimizer = optax.chain(
+            optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity(),
+            optax.adamw(rate, 0.9, 0.95, settings.epsilon, weight_decay=settings.weight_decay, mask=decayed),
+        )
+        moments = optax.tree.set(optimizer.init(state["weights"]), count=step, mu=state["mu"], nu=state["nu"])
+        updates, moments = optimizer.update(grads, moments, state["weights"])
+        state = {name: optax.tree.get(moments, name) for name in ("mu", "nu")} | {
+            "weights": optax.apply_updates(state["weights"], updates)
+        }
+        return state, Metrics(loss, summed.channel_losses, optax.tree.norm(grads), rate)
+
+    def _totals(self, weights: Weights, frozen: Weights, batch: Batch, key: jax.Array | None = None) -> Totals:
+        model, adapters = assemble(self._table, frozen | weights, self._settings)
+        return totals(model, batch, adapters, Mode(self._settings.remat, self._settings.dropout, key, self.by_row))
+
+    def _sharded(self, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """Splits the longer of a matrix's axes that divides evenly. The axis of a stack of layers is never split."""
+        even = [axis for axis in range(like.ndim)[like.ndim > 2 :] if like.shape[axis] % self._mesh.size == 0]
+        split = max(even, key=like.shape.__getitem__, default=None) if like.size >= 1 << 12 else None
+        spec = PartitionSpec(*("devices" if axis == split else None for axis in range(like.ndim)))
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=NamedSharding(self._mesh, spec))
+
+
+def learning_rate(settings: TrainingSettings, step: Any) -> jax.Array:
+    """Of the update that follows `step` others: a linear rise, a constant, and a linear fall towards zero."""
+    steps = settings.steps or 1
+    rising = (step + 1) / max(settings.warmup_steps, 1)
+    falling = (steps - step) / max(settings.decay_fraction * steps, 1)
+    return settings.peak_rate * jnp.minimum(jnp.minimum(rising, falling), 1)
+
+
+def placed(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """An array that every process holds, spread over the devices of all."""
+    # On a CPU the result would otherwise share the memory of `value`, and a step writes over its state.
+    return jax.make_array_from_callback(value.shape, sharding, lambda index: np.array(value[index]))

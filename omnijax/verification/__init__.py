@@ -1,0 +1,1 @@
+"""Compares omnijax with PyTorch on a checkpoint. Only `pytorch` imports it."""

@@ -1,0 +1,49 @@
+"""A row of the table, and the ways in which two results are compared."""
+
+import dataclasses
+
+import numpy as np
+
+_COLUMNS = "{:<28}{:<24}{:>8}{:>9}  {}"
+HEADING = _COLUMNS.format("Check", "Against", "Error", "Bound", "Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """With no error it was left out, and the note says why."""
+
+    name: str
+    against: str = ""
+    error: float | None = None
+    bound: float = 0
+    note: str = ""
+
+    @property
+    def failed(self) -> bool:
+        """Also true of NaN."""
+        return self.error is not None and not self.error <= self.bound
+
+    def __str__(self) -> str:
+        figures = ("", "") if self.error is None else (f"{x:.1e}" if x else "0" for x in (self.error, self.bound))
+        result = "left out" if self.error is None else "FAILED" if self.failed else "ok"
+        return _COLUMNS.format(self.name, self.against, *figures, f"{result}: {self.note}" if self.note else result)
+
+
+def worst_row_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The largest relative L2 error of a vector. A few of Qwen3's rows are huge, and must not hide the others."""
+    if ours.shape != theirs.shape:
+        return np.inf
+    norms = np.linalg.norm(theirs.astype(np.float64), axis=-1)
+    return float(np.max(np.linalg.norm(np.asarray(ours, np.float64) - theirs, axis=-1) / np.maximum(norms, 1e-30)))
+
+
+def peak_error(ours: np.ndarray, theirs: np.ndarray, least_peak: float = 1e-30) -> float:
+    """The largest difference, over the largest value."""
+    if ours.shape != theirs.shape:
+        return np.inf
+    return float(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), least_peak))
+
+
+def unequal_rows(ours: np.ndarray, theirs: np.ndarray) -> list[int]:
+    """The rows that differ, or that only one of the two has."""
+    return [i for i in range(max(len(ours), len(theirs))) if not np.array_equal(ours[i : i + 1], theirs[i : i + 1])]

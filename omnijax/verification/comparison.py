@@ -1,0 +1,226 @@
+"""`omnijax verify`: runs PyTorch and omnijax on the same inputs, one after the other, and compares them."""
+
+import contextlib
+import dataclasses
+import gc
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omnijax import runtime
+from omnijax.api import Talker
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.convert.export import export
+from omnijax.convert.families import checked_pair, checked_table
+from omnijax.convert.sources import open_model
+from omnijax.convert.store import is_store
+from omnijax.engine.codec import Codec
+from omnijax.errors import CheckpointError
+from omnijax.loading import load_talker
+from omnijax.models.interfaces import CodecFormat
+from omnijax.models.local import LocalTalker
+from omnijax.options import Options
+from omnijax.text.local import LocalPrompts
+from omnijax.text.tokenizer import Tokenizer
+from omnijax.verification import ours, pytorch
+from omnijax.verification.checks import Check, peak_error, unequal_rows, worst_row_error
+
+_OWN_CODE = "the checkpoint's code"
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
+_FRAMES, _REFERENCE_FRAMES = 16, 24
+_CODEC_FRAMES = 160  # 12.8 s, which is past the window of every published stage
+_FLIPPED_FRAMES = 0.02  # Rounding tips the odd near tie between two codes; a fault changes far more.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Case:
+    text: str
+    references: list[np.ndarray]
+    options: Options
+
+    def message(self) -> dict[str, Any]:
+        """As the authors' processor names things."""
+        names = {"instructions": "instruction", "duration_frames": "tokens"}
+        fields = {names.get(name, name): value for name, value in self.options.items()}
+        return {"text": self.text, **fields, **({"reference": self.references} if self.references else {})}
+
+
+def compare(
+    model: str,
+    codec: str | None = None,
+    dtype: str = "float32",
+    *,
+    trust_remote_code: bool = False,
+    tolerance: float | None = None,
+) -> Iterator[Check]:
+    """The checks in the order of the computation. No code of the checkpoint's runs without `trust_remote_code`."""
+    dtype = runtime.resolve_dtype(dtype).name
+    bound = tolerance or _TOLERANCES[dtype]
+    parts = open_model(model, codec, every_file=trust_remote_code)
+    talker = checked_pair(parts["talker"], parts["codec"])[0].abstract(dtype) if "talker" in parts else None
+    runtime.enable_compilation_cache()
+    with contextlib.ExitStack() as stack:
+
+        def folder(role: str) -> Path:
+            """Where transformers can read it."""
+            path = parts[role].file("config.json").parent.absolute()
+            if is_store(path.parent.parent):
+                export(parts[role], path := Path(stack.enter_context(tempfile.TemporaryDirectory())) / role)
+            return path
+
+        def why_not(role: str) -> str:
+            """Why the part's own code cannot be run, or nothing."""
+            if not trust_remote_code:
+                return "it needs --trust-remote-code"
+            named = str(parts[role].config.section("auto_map", optional=True).get("AutoModel", default=""))
+            if "--" in named or f"{named.rpartition('.')[0]}.py" in parts[role].files:
+                return ""
+            return f"the {role} has no PyTorch code of its own"
+
+        is_mimi = parts["codec"].config.get("model_type") == "mimi"
+        codec_folder = folder("codec") if is_mimi or not why_not("codec") else None
+        if isinstance(talker, LocalTalker):
+            talker_folder = None if why_not("talker") else folder("talker")
+            unnamed = codec_folder if codec or is_store(Path(model).expanduser()) else None
+            files, reason = parts["talker"], why_not("talker")
+            yield from _talker_checks(model, files, talker, talker_folder, unnamed, reason, dtype, bound)
+            gc.collect()
+        elif talker is not None:
+            yield Check("talker", note="only the Local talker can be compared")
+        depth = talker.num_codebooks if talker is not None else None
+        yield from _codec_checks(parts["codec"], codec_folder, why_not("codec"), depth, dtype, bound)
+
+
+def _talker_checks(
+    model: str,
+    files: Checkpoint,
+    abstract: LocalTalker,
+    folder: Path | None,
+    codec_folder: Path | None,
+    why_not: str,
+    dtype: str,
+    bound: float,
+) -> Iterator[Check]:
+    config, rng = abstract.config, np.random.default_rng(0)
+    reference, frames = (
+        rng.integers(config.codebook_size, size=(count, config.num_codebooks), dtype=np.int32)
+        for count in (_REFERENCE_FRAMES, _FRAMES)
+    )
+    fields = Options(language="English", instructions="Speak calmly.", duration_frames=40)
+    cases = [_Case("The ferry leaves at 9, if the fog lifts.", [], {}), _Case("Is it far? 不远。", [reference], fields)]
+    builder = LocalPrompts(abstract, Tokenizer(files.file("tokenizer.json")))
+    prompts = [builder.build(case.text, case.references, case.options).rows for case in cases]
+    rows = _followed_by(prompts[-1], frames, abstract)
+
+    yield _prompt_check(folder, codec_folder, cases, prompts) if folder else Check("prompt rows", note=why_not)
+    against = _OWN_CODE if folder else "transformers' Qwen3"
+    with _running(against):
+        if folder:
+            theirs = pytorch.own_talker(folder, files, config, rows, _FRAMES, prompts)
+        else:
+            theirs = pytorch.qwen3_backbone(files, config, rows)
+    gc.collect()
+
+    talker = load_talker(model, dtype)
+    loaded: Any = talker.model
+    yield Check("embedding", against, worst_row_error(loaded.embed(rows), theirs.states[0]), bound)
+    for index, output in enumerate(ours.layer_outputs(loaded.backbone, theirs.states[:-1])):
+        name = f"layer {index}" + " and final norm" * (index == config.backbone.layers - 1)
+        yield Check(name, against, worst_row_error(output, theirs.states[index + 1]), bound)
+    yield Check("whole backbone", against, worst_row_error(ours.hidden_states(loaded, rows), theirs.states[-1]), bound)
+
+    if theirs.logits is None or theirs.stop_logits is None or theirs.greedy is None:
+        yield from (Check(name, note=why_not) for name in ("depth block and logits", "stop logits", "greedy frames"))
+        return
+    depth = ours.forced_depth(loaded, theirs.states[-1][-_FRAMES - 1 : -1], frames)
+    yield Check("depth block and logits", against, worst_row_error(depth.logits, theirs.logits), bound)
+    yield Check("stop logits", against, peak_error(np.asarray(depth.stop_logits), theirs.stop_logits, 1), bound)
+    results = [_greedy_gap(talker, *each) for each in zip(cases, prompts, theirs.greedy, strict=True)]
+    yield Check("greedy frames", against, max(gap for gap, _ in results), bound, "; ".join(note for _, note in results))
+
+
+def _prompt_check(folder: Path, codec_folder: Path | None, cases: list[_Case], prompts: list[np.ndarray]) -> Check:
+    try:
+        theirs = pytorch.prompt_rows(folder, codec_folder, [case.message() for case in cases])
+    except Exception as error:  # Most often torchaudio is missing. All the rest can be compared without it.
+        return Check("prompt rows", note=f"the checkpoint's processor does not run: {_one_line(error)}")
+    unequal = [row for pair in zip(prompts, theirs, strict=True) for row in unequal_rows(*pair)]
+    total = sum(map(len, prompts))
+    note = f"row {unequal[0]} is the first to differ" if unequal else f"{total} equal"
+    return Check("prompt rows", _OWN_CODE, len(unequal) / total, 0, note)
+
+
+def _greedy_gap(talker: Talker, case: _Case, prompt: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
+    """Where the frames first part, how far their choice lies below ours, over the largest logit. 0 if they never do."""
+    mine = talker.generate(case.text, case.references, **(case.options | Options(greedy=True, max_frames=_FRAMES)))
+    if not (unequal := unequal_rows(mine.frames, theirs)):
+        return 0, f"{len(theirs)} equal"
+    model: Any = talker.model
+    index = unequal[0]
+    hidden = ours.hidden_states(model, _followed_by(prompt, theirs[:index], model))[-1:]
+    if index in (len(mine.frames), len(theirs)):
+        logits = np.asarray(ours.forced_depth(model, hidden, np.zeros((1, model.num_codebooks), np.int32)).stop_logits)
+        gap, where = np.ptp(logits), f"only one stops at frame {index}"
+    else:
+        k = unequal_rows(mine.frames[index], theirs[index])[0]
+        logits = np.asarray(ours.forced_depth(model, hidden, mine.frames[index : index + 1]).logits[0, k])
+        gap, where = abs(logits[mine.frames[index, k]] - logits[theirs[index, k]]), f"frame {index} parts at code {k}"
+    return float(gap / max(np.abs(logits).max(), 1)), where
+
+
+def _codec_checks(
+    files: Checkpoint, folder: Path | None, why_not: str, depth: int | None, dtype: str, bound: float
+) -> Iterator[Check]:
+    table = checked_table(files)
+    sizes: CodecFormat = table.abstract(dtype).format
+    shape = (_CODEC_FRAMES, depth or sizes.num_codebooks)
+    audio, codes = (
+        _test_sound(sizes),
+        np.random.default_rng(0).integers(sizes.codebook_size, size=shape, dtype=np.int32),
+    )
+    is_mimi = files.config.get("model_type") == "mimi"
+    against = "transformers' Mimi" if is_mimi else _OWN_CODE
+    with _running(against):
+        theirs = folder and (pytorch.mimi if is_mimi else pytorch.own_codec)(folder, audio, codes)
+    gc.collect()
+
+    codec = Codec(table.load(files, dtype))
+    whole = ours.whole(codec, codes)
+    if theirs and dtype == "float32":
+        unequal = len(unequal_rows(codec.encode(audio, shape[1]), theirs[0]))
+        note = f"{_CODEC_FRAMES - unequal} of {_CODEC_FRAMES} frames equal"
+        yield Check("codec codes", against, unequal / _CODEC_FRAMES, _FLIPPED_FRAMES, note)
+    else:
+        yield Check("codec codes", note="bfloat16 flips too many near ties" if theirs else why_not)
+    if theirs:
+        yield Check("codec waveform", against, peak_error(whole, theirs[1]), bound)
+    else:
+        yield Check("codec waveform", note=why_not)
+    yield Check("streamed against whole", "omnijax", peak_error(ours.streamed(codec, codes), whole), bound)
+
+
+def _test_sound(sizes: CodecFormat) -> np.ndarray:
+    """A gliding buzz in noise, which swells and fades, and differs between the channels."""
+    time = np.arange(_CODEC_FRAMES * sizes.hop) / sizes.sample_rate + np.arange(sizes.channels)[:, None]
+    buzz = sum(np.sin(n * (2 * np.pi * 140 * time + 90 * np.sin(3 * time))) / n for n in range(1, 12))
+    noise = np.random.default_rng(0).standard_normal(time.shape)
+    return ((0.1 * buzz + 0.02 * noise) * (0.01 + np.sin(2 * time) ** 4)).astype(np.float32)
+
+
+def _followed_by(prompt: np.ndarray, frames: np.ndarray, model: LocalTalker) -> np.ndarray:
+    return np.vstack([prompt, np.insert(frames, 0, model.config.tokens.assistant_slot, axis=1)]).astype(np.int32)
+
+
+@contextlib.contextmanager
+def _running(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # It is others' code, and may raise anything.
+        raise CheckpointError(f"{what} does not run: {_one_line(error)}") from error
+
+
+def _one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

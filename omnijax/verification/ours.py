@@ -1,0 +1,66 @@
+"""Our side of a comparison: the modules that serve, stopped where PyTorch's results can be read."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from omnijax.engine.codec import Codec
+from omnijax.models.interfaces import CodecModel
+from omnijax.models.layers import Init
+from omnijax.models.local import DepthPass, LocalTalker
+from omnijax.models.transformer import PagedTransformer
+from omnijax.pallas_kernels import PAGE_ROWS, Segments
+
+_CHUNKS = (1, 2, 4, 8, 15, 3)
+
+
+def hidden_states(model: LocalTalker, rows: np.ndarray) -> np.ndarray:
+    """The backbone's output for one stream's rows."""
+    return np.asarray(_through(model.backbone, model.embed(jnp.asarray(rows))))
+
+
+def layer_outputs(backbone: PagedTransformer, inputs: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Each layer on its own input, so that one layer's error is not charged to the next. The last has the norm."""
+    for index, x in enumerate(inputs):
+        last = index == len(inputs) - 1
+        single = PagedTransformer(dataclasses.replace(backbone.config, layers=1, final_norm=last), Init(backbone.dtype))
+        single.layers = jax.tree.map(lambda stack, i=index: jax.lax.dynamic_slice_in_dim(stack, i, 1), backbone.layers)
+        if last:
+            single.norm = backbone.norm
+        yield np.asarray(_through(single, x))
+
+
+@jax.jit
+def forced_depth(model: LocalTalker, hidden: jax.Array, frames: jax.Array) -> DepthPass:
+    """The depth model on hidden [frames, width], given each frame's codes."""
+    return model.run_depth(hidden, lambda k, logits: frames[:, k])
+
+
+def whole(codec: Codec, codes: np.ndarray) -> np.ndarray:
+    """Audio [channels, samples] from a single call, which carries no state over."""
+    return np.asarray(_decode(codec.model, codes)).reshape(-1, codec.channels).T
+
+
+def streamed(codec: Codec, codes: np.ndarray) -> np.ndarray:
+    """The same from chunks of uneven sizes."""
+    ends, stream = np.cumsum(np.resize(_CHUNKS, len(codes))), codec.stream()
+    return np.hstack([stream.push(chunk) for chunk in np.split(codes, ends[ends < len(codes)])])
+
+
+@jax.jit
+def _through(backbone: PagedTransformer, x: jax.Array) -> jax.Array:
+    pages = -(-len(x) // PAGE_ROWS)
+    padded = jnp.pad(x, ((0, pages * PAGE_ROWS - len(x)), (0, 0)))
+    return backbone(padded, backbone.empty_cache(pages), _from_the_start(len(x)), jnp.arange(pages)[None])[0][: len(x)]
+
+
+@jax.jit
+def _decode(model: CodecModel, codes: jax.Array) -> jax.Array:
+    return model.decode(codes, model.empty_decoder_state(1), _from_the_start(len(codes)))[0]
+
+
+def _from_the_start(length: int) -> Segments:
+    return Segments(*jnp.array([[0], [0], [length]]))
