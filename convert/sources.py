@@ -42,7 +42,7 @@ def open_model(source: Source, codec: Source | None = None, *, every_file: bool 
     """Like `open_source`, but a talker comes with its codec: `codec` if given, else the one that it names."""
     parts = open_source(source, every_file=every_file)
     if "talker" in parts and (codec is not None or "codec" not in parts):
-        codec = _named_codec(parts["talker"]) if codec is None else codec
+        codec = named_codec(parts["talker"]) if codec is None else codec
         try:
             parts["codec"] = part_of(open_source(codec, every_file=every_file), "codec", codec)
         except CheckpointError as error:
@@ -57,7 +57,7 @@ def part_of(parts: dict[str, Checkpoint], role: str, source: Source) -> Checkpoi
     return parts[role]
 
 
-def _named_codec(talker: Checkpoint) -> Source:
+def named_codec(talker: Checkpoint) -> Source:
     processor = talker.optional_settings("processor_config.json")
     places = [processor, talker.config]
     if isinstance(processor.get("audio_tokenizer"), dict):

@@ -22,15 +22,15 @@ def export(
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The GPU is left to others, such as the run itself.
     from omnijax.convert import export as exporting
     from omnijax.convert.sources import open_model, open_source, part_of
-    from omnijax.convert.store import check_destination, is_store
+    from omnijax.convert.store import check_destination
     from omnijax.errors import InputError
     from omnijax.training.run_folder import RunFolder
 
     if part not in (None, "talker", "codec"):
         raise InputError(f"--part must be talker or codec, not {part!r}")
-    dest, run = dest.expanduser(), RunFolder(Path(source).expanduser())
+    dest, run = dest.expanduser(), RunFolder(Path(source))
     check_destination(dest)
-    if step or (run.description() and not is_store(run.path)):
+    if step or (part != "codec" and run.model_is_behind()):
         parts = {"talker": run.talker(step)}
     else:
         parts = (open_model if part == "codec" else open_source)(source, every_file=True)

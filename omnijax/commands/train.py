@@ -1,7 +1,9 @@
 """`omnijax train`."""
 
 import dataclasses
+import functools
 import logging
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -73,21 +75,29 @@ def train(
         from omnijax import runtime
 
         runtime.claim_free_gpu_memory()
+    from jax.experimental import multihost_utils
+
     from omnijax.training import loop
 
-    signals: list[list[int]] = []
+    signals = functools.cache(deferred_signals)  # Until the first step there is nothing to save, and no need to wait.
 
-    def should_stop() -> bool:
-        # Before the first step there is nothing to save, and processes in a cluster could not agree on a step.
-        if not signals and not coordinator:
-            signals.append(deferred_signals())
-        return any(signals)
+    def should_stop(step: int) -> bool:
+        # In a cluster JAX catches SIGTERM itself, and has all the processes agree on a step.
+        return multihost_utils.reached_preemption_sync_point(step) if coordinator else bool(signals())
 
     with progress_shown("Step") as show:
-        more = {"codec": codec, "progress": show, "should_stop": should_stop, "validation": validation}
-        finished = loop.train(records, output, model or "demo", settings, **more)  # type: ignore[arg-type]
+        finished = loop.train(
+            records,
+            output,
+            model or "demo",
+            settings,
+            codec=codec,
+            validation=validation,
+            progress=show,
+            should_stop=should_stop,
+        )
     if not finished:
-        raise typer.Exit(128 + signals[0][0])
+        raise typer.Exit(128 + (signal.SIGTERM if coordinator else signals()[0]))
     logger.info("Trained. Try: omnijax say -m %s Hello.", output)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.families import checked_table
 from omnijax.convert.local import local_table
-from omnijax.convert.sources import ALIASES, _named_codec, open_source, part_of
+from omnijax.convert.sources import ALIASES, named_codec, open_source, part_of
 from omnijax.convert.store import is_store
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
@@ -39,13 +39,13 @@ class Base:
         """The codec, downloaded if need be."""
         if isinstance(self.codec, Checkpoint):
             return self.codec
-        source = self.codec or _named_codec(self.talker)
+        source = self.codec or named_codec(self.talker)
         return part_of(open_source(source), "codec", source)
 
     def codec_to_keep(self) -> Checkpoint | None:
         """The codec that a trained model must carry, since it could not find it by name."""
         try:
-            if self.codec is None and not isinstance(_named_codec(self.talker), Path):
+            if self.codec is None and not isinstance(named_codec(self.talker), Path):
                 return None
         except CheckpointError:  # Training itself needs no codec.
             return None

@@ -38,7 +38,7 @@ def read_examples(path: Path, base: Base, sequence_rows: int | None) -> list[Exa
     config, prompts = base.table.abstract("float32").config, base.prompts()
     end = np.array([config.tokens.audio_end, *[config.tokens.audio_pad] * config.num_codebooks], np.int32)
     limit = f"--sequence-rows is {sequence_rows}" if sequence_rows else f"the model holds {config.max_rows}"
-    examples, faults, characters = [], 0, set()
+    examples, faults, characters = [], 0, set[str]()
     for entry in read_manifest(path):
         try:
             record = parse_record(entry.fields(), config.num_codebooks, config.codebook_size)

@@ -48,7 +48,7 @@ def train(
     codec: str | None = None,
     validation: Path | None = None,
     progress: Progress = lambda step, steps, figures: None,
-    should_stop: Callable[[], bool] = lambda: False,
+    should_stop: Callable[[int], bool] = lambda step: False,
 ) -> bool:
     """Trains into `output`, from its last checkpoint if it has one. Under `jax.distributed`, every process calls this.
 
@@ -70,9 +70,8 @@ def train(
         if codec and jax.process_count() == 1:
             base.open_codec()  # A wrong name should not first show when the model is written.
         settings, batches, held_out, data_digest = _plan(records, validation, base, settings)
-        description = Description(
-            model, fingerprint(base.talker, weights=not settings.from_scratch), data_digest, settings
-        )
+        model_digest, earlier = fingerprint(base.talker, weights=not settings.from_scratch), folder.description()
+        description = Description(model, model_digest, data_digest, settings, earlier.model_step if earlier else None)
         steps = Steps(base.table, settings, jax.devices())
 
         folder.check_resumable(description)
@@ -96,6 +95,8 @@ def train(
             ) from error
         if finished and leads:
             _alone(folder.write_model, model, codec)
+            folder.describe(dataclasses.replace(description, model_step=settings.steps))
+        multihost_utils.sync_global_devices("written")
     return finished
 
 
@@ -103,7 +104,7 @@ def _plan(
     records: Path, validation: Path | None, base: Base, settings: TrainingSettings
 ) -> tuple[TrainingSettings, data.Batches, data.Batches, str]:
     """The settings with nothing left open, the batches to train and to validate on, and a digest of the data."""
-    settings = dataclasses.replace(settings, dtype=runtime.resolve_dtype(settings.dtype).name)
+    settings = dataclasses.replace(settings.with_usual_rates(), dtype=runtime.resolve_dtype(settings.dtype).name)
     examples = data.shuffled(data.read_examples(records, base, settings.sequence_rows), settings.seed)
     settings = settings.with_defaults(hold_out=0 if validation else min(len(examples) // 20, _MOST_HELD_OUT))
     held_out, examples = examples[: settings.hold_out], examples[settings.hold_out :]
@@ -139,7 +140,7 @@ def _run(
     batches: data.Batches,
     held_out: data.Batches,
     progress: Progress,
-    should_stop: Callable[[], bool],
+    should_stop: Callable[[int], bool],
 ) -> bool:
     state, frozen = _start(folder, base, steps, settings, first_step)
     last_step = settings.steps or 0
@@ -154,8 +155,8 @@ def _run(
             validate(0)
         for step, batch in enumerate(batches.for_training(settings.seed, first_step, last_step), first_step + 1):
             state, metrics = steps.train(state, frozen, steps.place(batch), np.int32(step - 1))
-            journal.rows += np.count_nonzero(batch.examples)
-            stopping = step < last_step and should_stop()
+            journal.rows += int(np.count_nonzero(batch.examples))
+            stopping = step < last_step and should_stop(step)
             saving = stopping or step == last_step or step % settings.save_every == 0
             if saving or step == first_step + 1 or step % settings.log_every == 0:
                 journal.trained(step, last_step, jax.device_get(metrics))

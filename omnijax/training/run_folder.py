@@ -22,7 +22,7 @@ from omnijax.convert.checkpoint import Checkpoint, TensorInfo
 from omnijax.convert.export import is_pickled_weights
 from omnijax.convert.published import INDEX
 from omnijax.convert.settings import Settings
-from omnijax.convert.store import MANIFEST, write_store
+from omnijax.convert.store import MANIFEST, is_store, write_store
 from omnijax.convert.unloading import tensor_reader
 from omnijax.errors import CheckpointError, InputError
 from omnijax.training.base import Base, fingerprint, open_base
@@ -40,13 +40,14 @@ class Description:
     model_digest: str
     data_digest: str
     settings: TrainingSettings
+    model_step: int | None = None  # of the model in the folder, which a longer run replaces only at its end
 
 
 class RunFolder:
     """It is a converted folder, which `-m` takes, once `write_model` has run."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+        self.path = Path(os.path.abspath(path.expanduser()))
 
     def description(self) -> Description | None:
         """None if no run has begun here."""
@@ -56,8 +57,8 @@ class RunFolder:
         if (version := stored.integer("version")) > FORMAT_VERSION:
             raise stored.error(f"format version {version} is newer than this omnijax reads ({FORMAT_VERSION}); upgrade")
         try:
-            names = (stored.values[name] for name in ("model", "model_digest", "data_digest"))
-            return Description(*names, TrainingSettings(**stored.values["settings"]))  # type: ignore[call-arg]
+            values = {field.name: stored.values[field.name] for field in dataclasses.fields(Description)}
+            return Description(**values | {"settings": TrainingSettings(**values["settings"])})
         except (KeyError, TypeError) as error:
             raise stored.error(f"it is damaged ({error})") from None
 
@@ -104,6 +105,12 @@ class RunFolder:
         folder = self.path / "checkpoints"
         return sorted(ocp.utils.checkpoint_steps(folder)) if folder.is_dir() else []
 
+    def model_is_behind(self) -> bool:
+        """Whether this is a run whose last checkpoint has not been written as its model."""
+        if not (description := self.description()):
+            return False
+        return not is_store(self.path) or self.saved_steps()[-1:] not in ([], [description.model_step])
+
     def checkpoints(self, keep: int) -> Any:
         """Orbax's manager, which saves in the background. Every process must make one."""
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
@@ -127,7 +134,11 @@ class RunFolder:
             raise CheckpointError(f"{self.path} is not a training run with a checkpoint")
         if step is not None and step not in steps:
             raise CheckpointError(f"{self.path} has checkpoints of steps {', '.join(map(str, steps))}, not of {step}")
-        base, settings = base or open_base(description.model), description.settings
+        try:
+            base, settings = base or open_base(description.model), description.settings
+        except CheckpointError as error:
+            advice = f'if it has moved, correct "model" in {self.path / DESCRIPTION}'
+            raise CheckpointError(f"the model that this run began from is needed ({error}); {advice}") from None
         if fingerprint(base.talker, weights=not settings.from_scratch) != description.model_digest:
             raise CheckpointError(f"{description.model} has changed since {self.path} was trained from it")
 
@@ -138,9 +149,11 @@ class RunFolder:
             weights = merged(load_on_host(base.table, base.talker, dtype), weights, settings.lora_scale)
         read = tensor_reader(base.table, weights)
         tensors = base.table.required | dict(base.table.unused)
+        # The run may lie inside the folder of the model that it began from.
+        files = {name: path for name, path in base.talker.files.items() if self.path not in path.absolute().parents}
         return Checkpoint(
             name=str(self.path),
-            files={name: path for name, path in base.talker.files.items() if not _describes_old_weights(name)},
+            files={name: path for name, path in files.items() if not _describes_old_weights(name)},
             headers={},
             tensors={name: TensorInfo(jnp.dtype(dtype), shape) for name, shape in tensors.items()},
             read=lambda name: read(name if name not in base.table.unused else _tied_to(name)).astype(dtype),

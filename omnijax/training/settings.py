@@ -49,12 +49,19 @@ class TrainingSettings:
                     wanted = "above 0" if name in _POSITIVE else f"at least {least}"
                     limit = f" and at most {most}" if name in _MOST else ""
                     raise InputError(f"{flag(name)} must be {wanted}{limit}, not {value}", name)
+        if self.lora_alpha and not self.lora_rank:
+            raise InputError("--lora-alpha needs --lora-rank")
         if self.from_scratch and self.lora_rank:
             raise InputError("--lora-rank adapts trained weights, so it cannot go with --from-scratch")
 
     def with_defaults(self, **defaults: Any) -> "TrainingSettings":
         """Fills in the settings that are None."""
         return dataclasses.replace(self, **{k: value for k, value in defaults.items() if getattr(self, k) is None})
+
+    def with_usual_rates(self) -> "TrainingSettings":
+        """Spells out the defaults that depend on the kind of run, so that a stored run never relies on them."""
+        alpha = self.lora_scale * self.lora_rank or None
+        return self.with_defaults(learning_rate=self.peak_rate, adam_epsilon=self.epsilon, lora_alpha=alpha)
 
     @property
     def peak_rate(self) -> float:

@@ -14,8 +14,8 @@ from omnijax import runtime
 from omnijax.api import Talker
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.export import export
-from omnijax.convert.families import checked_pair, checked_table
-from omnijax.convert.sources import open_model
+from omnijax.convert.families import checked_pair, checked_table, family_of
+from omnijax.convert.sources import open_model, open_source
 from omnijax.convert.store import is_store
 from omnijax.engine.codec import Codec
 from omnijax.errors import CheckpointError
@@ -59,6 +59,12 @@ def compare(
     """The checks in the order of the computation. No code of the checkpoint's runs without `trust_remote_code`."""
     dtype = runtime.resolve_dtype(dtype).name
     bound = tolerance or _TOLERANCES[dtype]
+    for part in open_source(model).values():
+        if family_of(part.config).role == "talker" and (kind := part.config.get("model_type")) != "moss_tts_local":
+            raise CheckpointError(
+                f"{model} is of type {kind}, and only the Local talker (moss_tts_local) can be verified; "
+                "a codec can be verified alone, by its own name"
+            )
     parts = open_model(model, codec, every_file=trust_remote_code)
     talker = checked_pair(parts["talker"], parts["codec"])[0].abstract(dtype) if "talker" in parts else None
     runtime.enable_compilation_cache()
@@ -82,14 +88,12 @@ def compare(
 
         is_mimi = parts["codec"].config.get("model_type") == "mimi"
         codec_folder = folder("codec") if is_mimi or not why_not("codec") else None
-        if isinstance(talker, LocalTalker):
+        if talker is not None:
             talker_folder = None if why_not("talker") else folder("talker")
             unnamed = codec_folder if codec or is_store(Path(model).expanduser()) else None
             files, reason = parts["talker"], why_not("talker")
             yield from _talker_checks(model, files, talker, talker_folder, unnamed, reason, dtype, bound)
             gc.collect()
-        elif talker is not None:
-            yield Check("talker", note="only the Local talker can be compared")
         depth = talker.num_codebooks if talker is not None else None
         yield from _codec_checks(parts["codec"], codec_folder, why_not("codec"), depth, dtype, bound)
 
@@ -203,11 +207,11 @@ def _codec_checks(
 
 
 def _test_sound(sizes: CodecFormat) -> np.ndarray:
-    """A gliding buzz in noise, which swells and fades, and differs between the channels."""
+    """A gliding buzz in noise, which differs between the channels. It fades until the norms' epsilons matter."""
     time = np.arange(_CODEC_FRAMES * sizes.hop) / sizes.sample_rate + np.arange(sizes.channels)[:, None]
     buzz = sum(np.sin(n * (2 * np.pi * 140 * time + 90 * np.sin(3 * time))) / n for n in range(1, 12))
     noise = np.random.default_rng(0).standard_normal(time.shape)
-    return ((0.1 * buzz + 0.02 * noise) * (0.01 + np.sin(2 * time) ** 4)).astype(np.float32)
+    return ((0.1 * buzz + 0.02 * noise) * (1e-4 + np.sin(time) ** 6)).astype(np.float32)
 
 
 def _followed_by(prompt: np.ndarray, frames: np.ndarray, model: LocalTalker) -> np.ndarray:
