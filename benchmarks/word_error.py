@@ -8,7 +8,6 @@ score:  decodes saved frames with Mimi.
 import argparse
 import concurrent.futures
 import json
-import re
 import urllib.request
 from pathlib import Path
 
@@ -17,28 +16,19 @@ import numpy as np
 import omnijax
 from benchmarks.harness import SENTENCES, kernels_in, report, running_server
 from omnijax.audio.reading import to_float
-from omnijax.audio.resampling import resample
+from omnijax.evaluation.sentences import Sentence
+from omnijax.evaluation.speaking import Clip
 
 _AT_A_TIME = 8
-_WHISPER_RATE, _WHISPER_SECONDS = 16000, 30
 
 
 def word_error(clips: list[tuple[np.ndarray, int]], sentences: list[str]) -> float:
-    """Errors per word, in lower case and without punctuation. A clip is (samples [1, n], rate)."""
-    import jiwer
-    import transformers
+    """As `omnijax eval` counts it. A clip is (samples [1, n], rate)."""
+    from omnijax.evaluation import scoring
+    from omnijax.evaluation.whisper import Whisper
 
-    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-base")
-    whisper = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-base")
-    heard = []
-    for audio, rate in clips:
-        if audio.shape[1] > _WHISPER_SECONDS * rate:
-            raise ValueError("a clip runs on past the 30 s that Whisper hears")
-        features = processor(resample(audio, rate, _WHISPER_RATE)[0], sampling_rate=_WHISPER_RATE, return_tensors="pt")
-        ids = whisper.generate(features.input_features, language="en", task="transcribe")
-        heard += processor.batch_decode(ids, skip_special_tokens=True)
-    expected, heard = ([re.sub(r"[^\w\s']", " ", text.lower()) for text in texts] for texts in (sentences, heard))
-    return jiwer.wer(expected, heard)
+    listed = [Sentence(str(number), text) for number, text in enumerate(sentences)]
+    return scoring.word_error(list(scoring.score_all(Whisper(), listed, [Clip(*clip) for clip in clips])))
 
 
 def speak(port: int, index: int) -> tuple[np.ndarray, int]:
@@ -66,9 +56,9 @@ def saved_clips(path: Path) -> list[tuple[np.ndarray, int]]:
     return [(codec.decode(np.array(frames.split(), int).reshape(-1, 8)), codec.sample_rate) for frames in sentences]
 
 
-def draw(quantize: str | None = None) -> dict[str, list[str]]:
+def draw(quantize: str | None = None, model: str = "demo") -> dict[str, list[str]]:
     """Each sentence's codes, frame by frame, and the kernels that drew them."""
-    talker = omnijax.load_talker("demo", "bfloat16", max_streams=_AT_A_TIME, quantize=quantize)
+    talker = omnijax.load_talker(model, "bfloat16", max_streams=_AT_A_TIME, quantize=quantize)
     with concurrent.futures.ThreadPoolExecutor(_AT_A_TIME) as pool:
         results = list(pool.map(lambda i: talker.generate(SENTENCES[i], seed=i), range(len(SENTENCES))))
     return {

@@ -58,7 +58,8 @@ class RunFolder:
             raise stored.error(f"format version {version} is newer than this omnijax reads ({FORMAT_VERSION}); upgrade")
         try:
             values = {field.name: stored.values[field.name] for field in dataclasses.fields(Description)}
-            return Description(**values | {"settings": TrainingSettings(**values["settings"])})
+            values["settings"] = TrainingSettings(**values["settings"])
+            return Description(**values)
         except (KeyError, TypeError) as error:
             raise stored.error(f"it is damaged ({error})") from None
 
