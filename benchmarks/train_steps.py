@@ -5,6 +5,7 @@ By default the talker has the published sizes of Local v1.5.
 
 import argparse
 import concurrent.futures
+import functools
 import multiprocessing
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import topologies
 
 from benchmarks.harness import report
 from omnijax import runtime
@@ -65,6 +67,22 @@ def measure(config: Settings, settings: TrainingSettings) -> dict[str, Any]:
     }
 
 
+def plan(config: Settings, settings: TrainingSettings, card: Path) -> dict[str, Any]:
+    """Compiles the step for a card that need not be there, and gives the memory that XLA sets aside. Nothing is run."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()  # Finds the CUDA plugin.
+    devices = topologies.get_topology_desc(platform="cuda", target_config=card.read_text(), topology="1x1x1").devices
+    table = local_table(config, ())
+    steps = Steps(table, settings, devices)
+    batch = random_batch(table.abstract("float32").config, settings.batch_size, settings.sequence_rows or 0)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=steps.by_row), batch)
+    memory: Any = (
+        steps.train.lower(steps.state_shapes, steps.frozen_shapes, shapes, np.int32(0)).compile().memory_analysis()
+    )
+    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {"state_gb": round(total / 1e9, 1), "planned_memory_gb": round((total + memory.temp_size_in_bytes) / 1e9, 1)}
+
+
 def main() -> None:
     """Each kind has a process of its own, and so a peak of its own."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -72,15 +90,19 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=_LORA_RANKS, default=["lora", "full"])
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--sequence-rows", type=int, default=1024)
+    parser.add_argument(
+        "--compile-for", type=Path, help="XLA's description of a card (.txtpb); needs ptxas, and no GPU"
+    )
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     config = Settings.read(args.config) if args.config else Settings(LOCAL, "local")
     sizes = {"batch_size": args.batch_size, "sequence_rows": args.sequence_rows}
-    results = dict(sizes)
+    results = sizes | {"compiled_for": args.compile_for and args.compile_for.stem}
+    job = functools.partial(plan, card=args.compile_for) if args.compile_for else measure
     for kind in args.kinds:
         settings = TrainingSettings(lora_rank=_LORA_RANKS[kind], steps=6, dtype="bfloat16", **sizes)
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results[kind] = pool.submit(measure, config, settings).result()
+            results[kind] = pool.submit(job, config, settings).result()
         report(results, args.json)  # What is done is kept, should the next not fit.
 
 

@@ -1,5 +1,6 @@
 """The compiled steps, over every device: each has a share of the batch, and of each weight and its moments."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ class Steps:
         self.state_shapes: State = dict.fromkeys(("weights", "mu", "nu"), weights)
 
         shardings = jax.tree.map(lambda shape: shape.sharding, self.state_shapes)
-        options = GPU_COMPILER_OPTIONS if devices[0].platform == "gpu" else None
+        options = _gpu_options() if devices[0].platform == "gpu" else None
         self.train = jax.jit(self._train, donate_argnums=0, out_shardings=(shardings, whole), compiler_options=options)
         self.validate = jax.jit(self._totals, out_shardings=whole, compiler_options=options)
 
@@ -93,6 +94,14 @@ class Steps:
         split = max(even, key=like.shape.__getitem__, default=None) if like.size >= 1 << 12 else None
         spec = PartitionSpec(*("devices" if axis == split else None for axis in range(like.ndim)))
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=NamedSharding(self._mesh, spec))
+
+
+def _gpu_options() -> dict[str, Any]:
+    """The tables' gradients are summed in a fixed order, so that a resumed run ends with the same bits."""
+    repeatable = "xla_gpu_exclude_nondeterministic_ops"
+    # Only from this version on is it known that XLA then sorts the rows, and does not loop over them one by one.
+    wanted = jax.__version_info__ >= (0, 11, 2) and repeatable not in os.environ.get("XLA_FLAGS", "")
+    return GPU_COMPILER_OPTIONS | ({repeatable: True} if wanted else {})
 
 
 def learning_rate(settings: TrainingSettings, step: Any) -> jax.Array:

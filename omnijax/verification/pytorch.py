@@ -4,6 +4,7 @@ All of it runs on the CPU in float32. Each function loads a model, returns NumPy
 """
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import transformers
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.models.local import LocalConfig
 
+logger = logging.getLogger(__name__)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -120,7 +122,11 @@ def _own_model(folder: Path) -> Any:
         if hasattr(config, name):
             setattr(config, name, value)
     options = {"trust_remote_code": True, "attn_implementation": "eager", "dtype": torch.float32}
-    return transformers.AutoModel.from_pretrained(folder, config=config, **options).float().eval()
+    model, loading = transformers.AutoModel.from_pretrained(folder, config=config, output_loading_info=True, **options)
+    # The tied heads need not be stored.
+    if missing := sorted(name for name in loading["missing_keys"] if "lm_head" not in name):
+        logger.warning("The checkpoint's code makes up %d tensors that it cannot find: %s", len(missing), missing[:3])
+    return model.float().eval()
 
 
 def _states(output: Any, layers: int) -> list[np.ndarray]:

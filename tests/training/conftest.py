@@ -1,0 +1,15 @@
+import json
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(scope="session")
+def records(tmp_path_factory):
+    """Ten prepared records for the tiny talker. Each speaks the same codes, which a few steps can begin to learn."""
+    codes = np.random.default_rng(0).integers(64, size=(12, 3))
+    lines = [{"text": "Hello there."[: 3 + n], "audio_codes": codes[: 3 + n].tolist()} for n in range(10)]
+    lines[4]["ref_audio_codes"] = codes[5:].tolist()
+    path = tmp_path_factory.mktemp("records") / "records.jsonl"
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path

@@ -1,0 +1,89 @@
+"""Manifests as people save them."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omnijax.errors import InputError
+from omnijax.training.manifest import read_manifest
+from omnijax.training.text_files import find_clip
+
+RECORDS = [{"audio": "a.wav", "text": 'Ça va, "Zoë"; oui?'}, {"audio": "b.wav", "text": "No."}]
+JSONL = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS) + "\n"
+FORMS = {
+    "jsonl": JSONL,
+    "other key names": JSONL.replace('"audio"', '"audio_filepath"').replace('"text"', '"transcript"'),
+    "commas": 'audio,text\na.wav,"Ça va, ""Zoë""; oui?"\n\nb.wav,No.\n',
+    "a spreadsheet": 'My clips;;\n;;\nText;File Name;\n"Ça va, ""Zoë""; oui?";a.wav;\nNo.; b.wav ;\n;;\n',
+    "bars": 'a.wav|Ça va, "Zoë"; oui?\nb.wav|No.',
+    "tabs": 'path\tsentence\na.wav\tÇa va, "Zoë"; oui?\nb.wav\tNo.\n',
+    "a speaker column": 'a.wav|7|Ça va, "Zoë"; oui?\nb.wav|7|No.\n',
+    "two forms of the text": 'a.wav|Ca va, "Zoe"; oui?|Ça va, "Zoë"; oui?\nb.wav|No.|No.\n',
+}
+
+
+def read(path, *arguments):
+    return [entry.fields() for entry in read_manifest(path, *arguments)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_records(form, tmp_path):
+    for encoding, ending in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]:
+        (tmp_path / "list.txt").write_text(FORMS[form], encoding, newline=ending)
+        assert read(tmp_path / "list.txt") == RECORDS
+
+
+@given(st.lists(st.text('ab é,;|"\n\t', min_size=1).map(str.strip).filter(bool), max_size=4), st.sampled_from(",;"))
+def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, texts, delimiter):
+    texts = ["\n".join(line.strip() for line in text.split("\n")) for text in texts]
+    csv.writer(table := io.StringIO(), delimiter=delimiter).writerows([("audio", "text"), *(("a", t) for t in texts)])
+    (path := tmp_path_factory.getbasetemp() / "written.csv").write_bytes(table.getvalue().encode())
+    assert [record["text"] for record in read(path)] == texts
+
+
+def test_another_encoding_must_be_named(tmp_path):
+    (tmp_path / "a.csv").write_text(FORMS["commas"], "cp1252")
+    with pytest.raises(InputError, match=r"line 2: not utf-8.*--encoding"):
+        read(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv", "cp1252") == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        ('{"audio": "a", "text": "b"}\n\n{"audio": \n', "one JSON object"),
+        ('{"audio": "a", "text": "b"}\n\n[1]\n', "one JSON object"),
+        ("audio,text\na,b\nc,Well, no.\n", "3 fields, not 2"),
+    ],
+)
+def test_a_bad_line_is_named_and_spares_the_others(content, fault, tmp_path):
+    (tmp_path / "list").write_text(content)
+    good, bad = read_manifest(tmp_path / "list")
+    assert good.fields() == {"audio": "a", "text": "b"}
+    assert bad.where.endswith("list, line 3")
+    with pytest.raises(InputError, match=fault):
+        bad.fields()
+
+
+def test_a_folder_of_clips(tmp_path):
+    (tmp_path / "more").mkdir()
+    files = {"a.WAV": "", "a.txt": "\ufeffOne\r\ntwo.\r\n", "more/b.mp3": "", "more/b.lab": "Three.", "z.flac": ""}
+    for name, content in (files | {"._a.wav": "", "notes.md": ""}).items():
+        (tmp_path / name).write_bytes(content.encode())
+    *good, bad = read_manifest(tmp_path)
+    assert [tuple(entry.fields().values()) for entry in good] == [("a.WAV", "One two."), ("more/b.mp3", "Three.")]
+    with pytest.raises(InputError, match=r"no transcript, z\.txt"):
+        bad.fields()
+    (tmp_path / "metadata.csv").write_text(FORMS["bars"], "utf-8")
+    assert read(tmp_path) == RECORDS
+
+
+@pytest.mark.parametrize("name", ["wavs/a.wav", "wavs\\a.wav", "a.wav", "a"])
+def test_clips_are_found_from_the_manifest(name, tmp_path):
+    (tmp_path / "wavs").mkdir()
+    (tmp_path / "wavs/a.wav").touch()
+    assert find_clip(name, tmp_path) == tmp_path / "wavs/a.wav"
