@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import omnijax
 from benchmarks.harness import SENTENCES
 from omnijax.cli import app
+from omnijax.evaluation.scoring import words
 from omnijax.evaluation.sentences import Sentence
 from omnijax.evaluation.speaking import model_speaker, speak_all
 from tests.checkpoints import DATA
@@ -47,20 +48,17 @@ def evaluate(*arguments):
 
 
 def test_a_tail_past_thirty_seconds_is_heard(torch, real_mimi, server, tmp_path):
-    codec = omnijax.load_codec(real_mimi)
-    speech = codec.decode(load_file(DATA / "demo/expected.safetensors")["0.frames"])
-    with_tail = np.hstack([np.tile(speech, 31 * codec.sample_rate // speech.shape[1] + 2)])
-    server.replies = {SENTENCES[0]: wav_bytes(speech, codec.sample_rate)}
-    server.replies[SENTENCES[0].upper()] = wav_bytes(with_tail, codec.sample_rate)
-    (tmp_path / "list.txt").write_text("\n".join(server.replies))
+    codec, spoken = omnijax.load_codec(real_mimi), load_file(DATA / "demo/expected.safetensors")
+    speech, tail = (codec.decode(spoken[f"{index}.frames"]) for index in (0, 1))
+    pause = np.zeros((1, 31 * codec.sample_rate - speech.shape[1]))
+    server.replies = {SENTENCES[0]: wav_bytes(np.hstack([speech, pause, tail]), codec.sample_rate)}
+    (tmp_path / "list.txt").write_text(SENTENCES[0])
     result = evaluate(tmp_path / "list.txt", "--url", server.url, "--json", tmp_path / "o", "--max-word-error", 0.08)
     assert str(result.exception) == "the word error is above 8.0%"
-    assert "Word error: " in result.stdout
-    clean, runaway = json.loads((tmp_path / "o").read_text())["sentences"]
-    print(clean, runaway)
-    assert clean["substitutions"] + clean["deletions"] + clean["insertions"] <= 1
-    assert runaway["seconds"] > 30
-    assert runaway["insertions"] > 1000
+    [score] = json.loads((tmp_path / "o").read_text())["sentences"]
+    assert words(score["heard"])[:3] == words(SENTENCES[0])[:3]
+    assert words(score["heard"])[-3:] == words(SENTENCES[1])[-3:]
+    assert score["insertions"] >= len(words(SENTENCES[1]))
 
 
 def test_what_a_server_is_sent_and_what_it_refuses(torch, server, tmp_path, monkeypatch):
@@ -78,7 +76,7 @@ def test_what_a_server_is_sent_and_what_it_refuses(torch, server, tmp_path, monk
     arguments = (tmp_path / "meta.lst", "--url", server.url, "--api-key", "sesame", "--seed", 5, "--language", "de")
     result = evaluate(*arguments)
     assert "1 of the sentences could not be spoken" in str(result.exception)
-    assert all(words in result.stdout for words in ("answered 400: Not with the key <key>", "Word error: 50.00%"))
+    assert all(part in result.stdout for part in ("answered 400: Not with the key <key>", "Word error: 50.00%"))
     first, second = sorted(server.requests, key=lambda fields: fields["seed"])
     assert base64.b64decode(first.pop("ref_audio").split(",")[1]) == clip
     common = {"path": "/v1/audio/speech", "key": "Bearer sesame", "response_format": "wav", "language": "German"}

@@ -33,4 +33,5 @@ def test_it_lowers_for_a_gpu_inside_the_published_backbone(monkeypatch):
     backbone = random_tables("local")[0].abstract("bfloat16").backbone
     run = jax.jit(lambda *arguments: run_backbone.__wrapped__(*arguments))  # A trace of its own, which none shares.
     traced = run.trace(backbone, jnp.zeros((4, backbone.config.width)))
-    assert 'kernel_name = "swiglu"' in traced.lower(lowering_platforms=("cuda",)).as_text()
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    assert any("custom_call @mosaic_gpu" in line and "swiglu" in line for line in lines)
