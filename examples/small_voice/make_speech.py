@@ -18,7 +18,7 @@ from scipy.io import wavfile
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 STEADY = SynthesisConfig(noise_scale=0.33, noise_w_scale=0.2)  # Less variety is easier for a small model to learn.
 LENGTHS = range(10, 151)  # in characters
-RMS, SILENCE_S = 0.07, 0.08
+RMS, FRAME_S = 0.07, 0.08
 
 
 def sentences_of(text: str) -> list[str]:
@@ -32,7 +32,9 @@ def read_aloud(voice: PiperVoice, sentence: str, path: Path) -> None:
     """Writes a clip of even loudness, with a frame of silence at each end."""
     audio = np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(sentence, STEADY)])
     rate = voice.config.sample_rate
-    audio = np.pad(audio * RMS / np.sqrt(np.mean(audio**2)), round(SILENCE_S * rate))
+    frame = round(FRAME_S * rate)
+    # The model learns to stop from the last frame, and `omnijax prepare` would drop one that is not whole.
+    audio = np.pad(audio * RMS / np.sqrt(np.mean(audio**2)), (frame, frame + -len(audio) % frame))
     wavfile.write(draft := path.with_suffix(".incomplete"), rate, np.rint(audio.clip(-1, 1) * 32767).astype(np.int16))
     draft.replace(path)
 

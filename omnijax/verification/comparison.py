@@ -192,7 +192,7 @@ def _codec_checks(
     gc.collect()
 
     codec = Codec(table.load(files, dtype))
-    whole = ours.whole(codec, codes)
+    whole = ours.whole(codec, codes, dtype)
     if theirs and dtype == "float32":
         unequal = len(unequal_rows(codec.encode(audio, shape[1]), theirs[0]))
         note = f"{_CODEC_FRAMES - unequal} of {_CODEC_FRAMES} frames equal"

@@ -39,9 +39,12 @@ def forced_depth(model: LocalTalker, hidden: jax.Array, frames: jax.Array) -> De
     return model.run_depth(hidden, lambda k, logits: frames[:, k])
 
 
-def whole(codec: Codec, codes: np.ndarray) -> np.ndarray:
+def whole(codec: Codec, codes: np.ndarray, dtype: str) -> np.ndarray:
     """Audio [channels, samples] from a single call, which carries no state over."""
-    return np.asarray(_decode(codec.model, codes)).reshape(-1, codec.channels).T
+    # In bfloat16 on a CPU, XLA's YNNPACK fusions can turn a call this long into NaN, depending on what the heap held.
+    plain = dtype == "bfloat16" and jax.default_backend() == "cpu"
+    decode = jax.jit(_decode, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""} if plain else None)
+    return np.asarray(decode(codec.model, codes)).reshape(-1, codec.channels).T
 
 
 def streamed(codec: Codec, codes: np.ndarray) -> np.ndarray:
@@ -57,7 +60,6 @@ def _through(backbone: PagedTransformer, x: jax.Array) -> jax.Array:
     return backbone(padded, backbone.empty_cache(pages), _from_the_start(len(x)), jnp.arange(pages)[None])[0][: len(x)]
 
 
-@jax.jit
 def _decode(model: CodecModel, codes: jax.Array) -> jax.Array:
     return model.decode(codes, model.empty_decoder_state(1), _from_the_start(len(codes)))[0]
 
