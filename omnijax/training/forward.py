@@ -27,6 +27,7 @@ class Mode:
     dropout: float = 0.0
     key: jax.Array | None = None
     sharding: jax.sharding.Sharding | None = None  # of activations
+    unroll: bool = False  # compiles each layer apart, with no loop over them
 
 
 def run_layers(
@@ -65,8 +66,9 @@ def run_layers(
         return layer(x, jnp.zeros(()), index, attend)[0], None
 
     x = _dropout(x.reshape(-1, shape[-1]).astype(jnp.float32), mode.dropout, mode.key, site=0)
-    body = jax.checkpoint(run_layer, prevent_cse=config.layers == 1) if mode.remat else run_layer
-    x, _ = jax.lax.scan(body, x, (transformer.layers, adapters, jnp.arange(config.layers)))  # type: ignore[arg-type]
+    body = jax.checkpoint(run_layer, prevent_cse=mode.unroll or config.layers == 1) if mode.remat else run_layer
+    stacks = (transformer.layers, adapters, jnp.arange(config.layers))
+    x, _ = jax.lax.scan(body, x, stacks, unroll=mode.unroll)  # type: ignore[arg-type]
     return (x if transformer.norm is None else transformer.norm(x)).reshape(shape)
 
 

@@ -86,7 +86,10 @@ class Steps:
 
     def _totals(self, weights: Weights, frozen: Weights, batch: Batch, key: jax.Array | None = None) -> Totals:
         model, adapters = assemble(self._table, frozen | weights, self._settings)
-        return totals(model, batch, adapters, Mode(self._settings.remat, self._settings.dropout, key, self.by_row))
+        # On CPUs, XLA lets the collectives inside a loop race with those outside it, and Gloo then aborts.
+        unroll = jax.process_count() > 1 and jax.default_backend() == "cpu"
+        mode = Mode(self._settings.remat, self._settings.dropout, key, self.by_row, unroll)
+        return totals(model, batch, adapters, mode)
 
     def _sharded(self, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """Splits the longer of a matrix's axes that divides evenly. The axis of a stack of layers is never split."""

@@ -14,9 +14,12 @@ import orbax.checkpoint as ocp
 import pytest
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from typer.testing import CliRunner
 
 import omnijax
+from omnijax.cli import app
 from omnijax.convert.sources import open_source
+from omnijax.training.base import open_base
 from omnijax.training.loop import train
 from omnijax.training.run_folder import RunFolder
 from omnijax.training.settings import TrainingSettings, flag
@@ -209,3 +212,14 @@ def test_only_the_local_talker_is_trained(records, tmp_path):
 def test_a_bad_setting_is_named_by_its_flag(bad):
     with pytest.raises(omnijax.InputError, match=flag(*bad)):
         TrainingSettings(**bad)
+
+
+def test_the_example_recipe_is_a_command_that_train_takes(monkeypatch):
+    calls = []
+    monkeypatch.setattr("omnijax.training.loop.train", lambda *arguments, **options: calls.append(arguments) or True)
+    script = ["sh", ROOT / "examples/small_voice/train.sh", "records.jsonl", "voice", "--steps", "7"]
+    words = subprocess.run(script, env=os.environ | {"PYTHON": "echo"}, capture_output=True, text=True).stdout.split()
+    assert CliRunner().invoke(app, words[2:]).exit_code == 0
+    [(_, _, model, settings)] = calls
+    assert (model, settings.from_scratch, settings.steps) == ("demo", True, 7)
+    assert len(settings.channel_weights(open_base(model).table.abstract("float32").num_codebooks)) == 9
