@@ -18,7 +18,7 @@ from omnijax.errors import CheckpointError
 
 
 def export(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], None] = lambda num_bytes: None) -> None:
-    """Rebuilds the source's files bit for bit. Tensors that never had a file, such as trained ones, get one.
+    """Rebuilds the source's files bit for bit. Tensors that were in no safetensors file get one.
 
     `advance` is told the bytes of each tensor. Nothing shows in `folder` until all is written.
     """
@@ -36,13 +36,8 @@ def export(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], None] 
             shutil.copyfile(path, staging / name)
         if checkpoint.headers:
             _rebuild(checkpoint, staging, read)
-        elif not any(is_pickled_weights(name) for name in checkpoint.files):
+        else:
             write_safetensors(staging / WEIGHTS, checkpoint.tensors, read)
-
-
-def is_pickled_weights(name: str) -> bool:
-    """Whether a file holds weights in PyTorch's own format, which a checkpoint keeps whole."""
-    return name.startswith("pytorch_model") and name.endswith((".bin", ".bin.index.json"))
 
 
 def _rebuild(checkpoint: Checkpoint, folder: Path, read: Callable[[str], np.ndarray]) -> None:

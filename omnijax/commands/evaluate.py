@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -52,12 +53,13 @@ def eval(
             scores.append(score)
             show(len(scores), len(items))
 
-    print(scoring.report(scores))
     word_error = scoring.word_error(scores)
     if json_path:
         results = {"version": 1, "whisper": whisper, "word_error": word_error, "sentences": [vars(s) for s in scores]}
         with json_path.open("x", encoding="utf-8") as file:
             file.write(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    charset = sys.stdout.encoding or "utf-8"  # A console that lacks a script shows escapes.
+    print(scoring.report(scores).encode(charset, "backslashreplace").decode(charset))
     if failed := sum(score.failure is not None for score in scores):
         raise OmnijaxError(f"{failed} of the sentences could not be spoken, and count as wholly wrong")
     if max_word_error is not None and word_error > max_word_error:

@@ -1,5 +1,6 @@
 """What a record means, and the prepared format: the authors' JSONL with a version on each line."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from omnijax.engine.codec import checked_codes
 from omnijax.errors import InputError
 from omnijax.options import Options, checked_options, is_text
+from omnijax.text.languages import language_name
 
 VERSION_KEY, FORMAT_VERSION = "omnijax_version", 1
 
@@ -77,4 +79,8 @@ def _options(fields: Mapping[str, Any]) -> Options:
         if not (digits := str(options["tokens"]).strip().removesuffix(".0")).isdecimal() or len(digits) > 9:
             raise InputError(f"tokens must be a whole number of frames, not {options['tokens']!r:.60}")
         options["tokens"] = int(digits)
+    if isinstance(options.get("language"), str):
+        # The server turns "en" into "English". A language that it does not know is being taught, and stays as it is.
+        with contextlib.suppress(InputError):
+            options["language"] = language_name(options["language"])
     return checked_options({_OPTIONS.get(name, name): value for name, value in options.items()})

@@ -19,7 +19,6 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from omnijax.convert.checkpoint import Checkpoint, TensorInfo
-from omnijax.convert.export import is_pickled_weights
 from omnijax.convert.published import INDEX
 from omnijax.convert.settings import Settings
 from omnijax.convert.store import MANIFEST, is_store, write_store
@@ -183,4 +182,4 @@ def _tied_to(name: str) -> str:
 
 
 def _describes_old_weights(name: str) -> bool:
-    return name == INDEX or name.endswith(".safetensors") or is_pickled_weights(name)
+    return name == INDEX or name.endswith(".safetensors") or name.startswith("pytorch_model")

@@ -11,6 +11,7 @@ from omnijax.errors import InputError
 from omnijax.training import data
 from omnijax.training.base import open_base
 from omnijax.training.loss import IGNORED
+from omnijax.training.records import parse_record
 from tests.checkpoints import expected
 
 
@@ -54,6 +55,12 @@ def test_an_example_is_the_served_prompt_then_its_frames_then_the_end(golden, tm
     [batch], tokens = data.Batches([example], example.length, 1).once(), base.table.abstract("float32").config.tokens
     labels = [[IGNORED] * 13] * (example.prompt_rows - 1) + [[tokens.assistant_slot, *frame] for frame in frames]
     assert batch.labels[0].tolist() == [*labels, [tokens.audio_end, *[IGNORED] * 12]]
+
+
+@pytest.mark.parametrize(("given_as", "prompted"), [("en", "English"), ("Norwegian", "Norwegian"), ("", None)])
+def test_a_language_is_prompted_as_the_server_would(given_as, prompted):
+    record = parse_record({"text": "Hi.", "audio": "a.wav", "language": given_as, "tokens": "25.0"}, 3, 64)
+    assert (record.options.get("language"), record.options["duration_frames"]) == (prompted, 25)
 
 
 def test_each_bad_record_is_named(tiny, tmp_path, caplog):
