@@ -1,6 +1,7 @@
 """The built-in voice's word error under openai/whisper-base, over 32 sentences.
 
 served: sends them 8 at a time to `omnijax serve`.
+long:   speaks them as one text.
 draw:   saves their frames, drawn in bfloat16. It needs neither Mimi nor Whisper, so it runs on a GPU with no network.
 score:  decodes saved frames with Mimi.
 """
@@ -50,6 +51,12 @@ def served_clips() -> list[tuple[np.ndarray, int]]:
         return list(pool.map(lambda index: speak(server.port, index), range(len(SENTENCES))))
 
 
+def long_clip() -> tuple[np.ndarray, int]:
+    """Every sentence, in one call."""
+    speech = omnijax.load("demo", max_streams=1).speak(" ".join(SENTENCES), seed=0)
+    return speech.audio, speech.sample_rate
+
+
 def saved_clips(path: Path) -> list[tuple[np.ndarray, int]]:
     """The frames that `draw` saved, decoded."""
     codec, sentences = omnijax.load_codec("demo"), json.loads(path.read_text())["frames"]
@@ -69,15 +76,17 @@ def draw(quantize: str | None = None, model: str = "demo") -> dict[str, list[str
 
 
 def main() -> None:
-    """Runs one of the three."""
+    """Runs one of the four."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("step", choices=("served", "draw", "score"))
+    parser.add_argument("step", choices=("served", "long", "draw", "score"))
     parser.add_argument("frames", type=Path, nargs="?", default=Path("benchmarks/results/demo_frames.json"))
     parser.add_argument("--quantize", choices=("fp8",), help="for draw")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     if args.step == "draw":
         report(draw(args.quantize), args.frames)
+    elif args.step == "long":
+        report({"step": "long", "word_error": round(word_error([long_clip()], [" ".join(SENTENCES)]), 4)}, args.json)
     else:
         clips = served_clips() if args.step == "served" else saved_clips(args.frames)
         report({"step": args.step, "word_error": round(word_error(clips, SENTENCES), 4)}, args.json)

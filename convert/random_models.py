@@ -47,7 +47,7 @@ _NO_MARKS: Mapping[str, Fixed] = {"audio_heads": lambda heads: heads.at[:, sizes
 
 RANDOM_MODELS = {
     "local": RandomModel(sizes.LOCAL, sizes.CODEC_V2, sizes.CODEC_V2_PROJECTIONS, _NEVER_STOP),
-    "nano": RandomModel(sizes.NANO, sizes.CODEC_NANO, frozenset(), _NEVER_STOP),
+    "nano": RandomModel(sizes.NANO, sizes.CODEC_NANO, frozenset(), {**_NEVER_STOP, "depth.norm.bias": 0.4}),
     "realtime": RandomModel(sizes.REALTIME, sizes.CODEC_V1, frozenset(), _NO_MARKS),
     "tts": RandomModel(sizes.DELAY, sizes.CODEC_V1, frozenset(), _STAY_IN_BLOCK, "tts_v1_5"),
     "ttsd": RandomModel(sizes.DELAY_16, sizes.CODEC_V1, frozenset(), _STAY_IN_BLOCK, "ttsd"),

@@ -13,7 +13,7 @@ def serve(
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_streams: Annotated[
-        int | None, typer.Option(min=1, help="Requests at once. By default what fits, up to 256 (GPU) or 8 (CPU).")
+        int | None, typer.Option(min=1, help="Requests at once. By default what fits, up to 256 on a GPU.")
     ] = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more are answered 429.")] = 1024,
     max_wait: Annotated[float, typer.Option(min=0, help="Seconds that a request may wait before its 429.")] = 120,
