@@ -10,6 +10,7 @@ import pytest
 
 import omnijax
 from omnijax.convert.conversion import convert
+from omnijax.convert.export import export
 from omnijax.convert.sources import open_source
 from omnijax.convert.torch_file import TorchFile
 from omnijax.text import nano_chunks
@@ -126,8 +127,13 @@ def test_a_weights_file_runs_no_code_and_damage_is_named(family, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_converted(family, tmp_path):
+def test_converted_and_exported(family, tmp_path):
     convert(family / "nano", tmp_path / "out")
     case = CASES["plain"]
     result = omnijax.load_talker(tmp_path / "out").generate(case["text"], greedy=True, repetition_penalty=1)
     assert np.array_equal(result.frames, ARRAYS["plain.frames"])
+    export(open_source(tmp_path / "out")["talker"], tmp_path / "back")
+    source, back = (open_source(folder)["talker"] for folder in (family / "nano", tmp_path / "back"))
+    assert back.tensors == source.tensors and all(
+        back.read(x).tobytes() == source.read(x).tobytes() for x in back.tensors
+    )
