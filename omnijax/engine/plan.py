@@ -19,9 +19,9 @@ _SMALL_TALKER_BYTES = 128 << 20
 _CPU_CACHE_BYTES = 256 << 20  # A CPU's memory is other programs' too.
 _TYPICAL_PAGES = 6  # a cloned voice and ten seconds of speech, with some to spare
 # A GPU takes as long over a few rows as over one, so its buckets are sparse at the small end.
-_GPU_ROW_BUCKETS = (16, 64, 128, 256, 384, 512, 768, 1024)
+_GPU_ROW_BUCKETS: tuple[int, ...] = (16, 64, 128, 256, 384, 512, 768, 1024)
 _GPU_FRAME_BUCKETS = (2, 16, 64, 128, 256, 512)
-_CPU_ROW_BUCKETS = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
+_CPU_ROW_BUCKETS: tuple[int, ...] = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
 _LEAST_PROMPT_BUCKET = 16
 _CPU_FRAME_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
 
