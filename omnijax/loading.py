@@ -206,6 +206,11 @@ def _served_name(model: Source) -> str:
 
 
 def _announce(dtype: DTypeLike) -> None:
+    if runtime.overlooks_a_gpu():
+        logger.warning(
+            "This machine has an NVIDIA GPU that JAX cannot use, so the CPU does the work. "
+            "Install omnijax's cuda12 or cuda13 extra, whichever `nvidia-smi` says that the driver supports"
+        )
     reason = why_no_kernels()
     attention = f"plain JAX attention, since {reason}" if reason else _KERNEL_NAMES[current_implementation()]
     # On a GPU the plain paths are far slower, which a user should hear about.

@@ -14,11 +14,18 @@ from omnijax.errors import InputError
 
 # Left to the driver for what lives outside JAX's pool: loaded programs, CUDA graphs and library workspaces.
 _DRIVER_BYTES = 3 << 30
+_DEVICES = "/dev"
 
 
 def on_gpu() -> bool:
     """Whether JAX computes on a GPU."""
     return jax.default_backend() == "gpu"
+
+
+def overlooks_a_gpu() -> bool:
+    """Whether there is an NVIDIA card that JAX does not use, though nobody has told it to leave the card alone."""
+    told = os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not (on_gpu() or told) and any(Path(_DEVICES).glob("nvidia[0-9]*"))
 
 
 def resolve_dtype(dtype: DTypeLike | None) -> jnp.dtype:

@@ -66,7 +66,7 @@ def _add_status(app: fastapi.FastAPI, service: Service) -> None:
     async def health() -> JSONResponse:
         """200 while the engine can take requests, 503 if its device is lost or the server is stopping."""
         if service.tts.engine.healthy and not service.draining:
-            return JSONResponse({"status": "healthy"})
+            return JSONResponse(await service.fleet.health())
         return JSONResponse({"status": "unhealthy"}, 503)
 
     @app.get("/v1/models")
@@ -88,7 +88,7 @@ def _add_status(app: fastapi.FastAPI, service: Service) -> None:
     @app.get("/metrics", response_class=fastapi.responses.PlainTextResponse)
     async def metrics() -> fastapi.Response:
         """In Prometheus's text format."""
-        return fastapi.Response(service.metrics.text(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+        return fastapi.Response(await service.fleet.metrics(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
 def _add_pages(app: fastapi.FastAPI, service: Service) -> None:

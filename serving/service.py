@@ -45,6 +45,25 @@ class Pool(concurrent.futures.ThreadPoolExecutor):
         return await asyncio.wrap_future(self.submit(work, *arguments))
 
 
+class Fleet:
+    """What health, metrics and the outcomes of replies cover: here, this process alone."""
+
+    def __init__(self, service: "Service") -> None:
+        self._service = service
+
+    async def health(self) -> dict[str, Any]:
+        """What a healthy server answers."""
+        return {"status": "healthy"}
+
+    async def metrics(self) -> bytes:
+        """In Prometheus's text format."""
+        return self._service.metrics.text()
+
+    async def outcome(self, request_id: str) -> dict[str, Any] | None:
+        """What `Service.remember` was given."""
+        return self._service.outcomes.get(request_id)
+
+
 class Service:
     """Serves `tts`, which requests may also call by `other_names`."""
 
@@ -55,6 +74,7 @@ class Service:
         self.draining = False
         self.outcomes: collections.OrderedDict[str, dict[str, Any]] = collections.OrderedDict()
         self.metrics = Metrics(tts.engine, tts.name, self.compat.metrics_prefix, lambda: len(self.sockets))
+        self.fleet = Fleet(self)
         self.clips, self.texts = Pool(4, "omnijax-clips"), Pool(2, "omnijax-texts")
         self.replies = Pool(min(os.cpu_count() or 1, 16), "omnijax-replies")
         self._fetching = Pool(16, "omnijax-fetching")

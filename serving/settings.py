@@ -1,6 +1,7 @@
 """What an operator chooses at start-up."""
 
 import dataclasses
+import os
 from typing import Literal
 
 from omnijax.errors import InputError
@@ -66,3 +67,25 @@ class Settings:
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
             raise InputError("the API key is empty; give a key, or leave --api-key out to serve without one")
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """All that one engine and its routes are made from: the flags of `omnijax serve`, but for its address."""
+
+    model: str | None = None
+    codec: str | None = None
+    dtype: str | None = None
+    variant: str | None = None
+    quantize: str | None = None
+    random_weights: str | None = None
+    max_streams: int | None = None
+    max_queue: int = 1024
+    max_wait_s: float | None = 120
+    voices_dir: str | os.PathLike[str] | None = None
+    other_names: tuple[str, ...] = ()
+    settings: Settings = dataclasses.field(default_factory=Settings)
+
+    def __post_init__(self) -> None:
+        if self.random_weights and (self.model or self.codec or self.variant):
+            raise InputError("--random-weights takes the place of --model and --codec; give one or the other")

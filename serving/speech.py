@@ -32,9 +32,9 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
     @app.get("/v1/audio/speech/{request_id}")
     async def outcome(request_id: str) -> dict[str, Any]:
         """The finish reason, usage and subtitles of one of the last 1,024 replies, by its X-Request-Id."""
-        if request_id not in service.outcomes:
+        if (known := await service.fleet.outcome(request_id)) is None:
             raise HTTPException(404, "no recent reply has finished under that id")
-        return {"request_id": request_id, **service.outcomes[request_id]}
+        return {"request_id": request_id, **known}
 
 
 async def _speak(service: Service, body: SpeechRequest, request_id: str, arrived: float, outlet: Outlet) -> None:

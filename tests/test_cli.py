@@ -82,6 +82,17 @@ def test_a_mistake_is_one_line(arguments, message):
     assert (result.returncode, message in line) == (1, True), line
 
 
+def test_a_gpu_that_jax_cannot_use_is_reported(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("omnijax.runtime._DEVICES", tmp_path)
+    monkeypatch.setattr("omnijax.runtime.on_gpu", lambda: False)
+    for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    for present in (False, True):
+        (tmp_path / ("nvidia0" if present else "nvidiactl")).touch()
+        omnijax.load(tiny, dtype="float32", max_streams=1)
+        assert ("cuda12 or cuda13" in caplog.text) == present
+
+
 def test_a_port_in_use_is_reported_before_loading():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in run_cli("serve", "-m", "./gone", "--port", taken.getsockname()[1]).stderr

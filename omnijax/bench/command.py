@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _MAX_LOG_LINES = 40
+_REQUEST_LINE = re.compile("[0-9a-f]{32}: (stop|length), ")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +144,7 @@ def _measure(settings: Settings, load: Load, results: dict[str, Any], samples: l
 
 def _relay(line: str) -> None:
     # The line with which a server gives up becomes the benchmark's own error.
-    if not line.startswith(ERROR_PREFIX):
+    if not (line.startswith(ERROR_PREFIX) or _REQUEST_LINE.match(line)):
         logger.info("server: %s", line.rstrip())
 
 

@@ -1,11 +1,13 @@
 """`omnijax serve`."""
 
+import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights, Variant, VoicesDir
+from omnijax.errors import InputError
 
 
 def serve(
@@ -36,6 +38,10 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="A web site, such as https://example.com, whose pages may call the server.")
     ] = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Engines behind one address, one for each GPU. Needs the ray extra.")
+    ] = None,
+    ray_address: Annotated[str | None, typer.Option(help="A Ray cluster to join, in place of a local one.")] = None,
     codec: Codec = None,
     variant: Variant = None,
     dtype: Dtype = None,
@@ -44,10 +50,32 @@ def serve(
 ) -> None:
     """Serve OpenAI's speech API. Flags that name one thing of a list may be repeated."""
     from omnijax.serving.allow_list import AllowList
-    from omnijax.serving.settings import Settings, compat_named
+    from omnijax.serving.settings import Launch, Settings, compat_named
 
     allowed = AllowList(allow_path or (), allow_url or ())
     settings = Settings(compat_named(compat), api_key, allowed, tuple(allow_origin or ()))
+
+    names = tuple(served_model_name or ())
+    if replicas or ray_address:
+        if importlib.util.find_spec("ray") is None:
+            raise InputError('--replicas needs Ray: pip install "omnijax[ray]", or in a clone pip install -e ".[ray]"')
+        from omnijax.serving.cluster import serve_replicas
+
+        launch = Launch(
+            model,
+            codec,
+            dtype,
+            variant,
+            quantize,
+            random_weights,
+            max_streams,
+            max_queue,
+            max_wait,
+            voices_dir,
+            names,
+            settings,
+        )
+        return serve_replicas(launch, replicas or 1, host, port, ray_address)
 
     from omnijax.serving import server
 
@@ -63,7 +91,7 @@ def serve(
         random_weights=random_weights,
         quantize=quantize,
         voices_dir=voices_dir,
-        other_names=tuple(served_model_name or ()),
+        other_names=names,
         settings=settings,
         variant=variant,
     )

@@ -14,6 +14,8 @@ _SPACE = re.compile(r"\s++(?![\d.]{1,9}\s?s\])")  # but not the one inside [paus
 _SETTLED_END = re.compile(r"(?:[.!?…।॥؟][\"'”’)]*\s+|[。！？][”’）」』]*\s*|\n\s*\n\s*)\Z")
 # An item's number, an abbreviation such as p.m., or a quotation that "he said" may follow.
 _DOUBTFUL_END = re.compile(r"(?:(?:\A|\n)\s*\d{1,3}\.|\.\w\.|[!?][\"'”’])[ \t]*\Z")
+_ITEM_NUMBER = re.compile(r"\s*\d{1,3}\.[ \t]+")
+_BEFORE_ITEM = re.compile(r"(?<=\n)(?=\d{1,3}\.[ \t])")
 # The segmenter's time grows with the square of a Chinese text's length.
 _WINDOW_CHARS = 2000
 
@@ -68,7 +70,12 @@ def sentences(text: str) -> Iterator[str]:
 
 def finished_units(text: str, most: int, *, clauses: bool = False) -> tuple[list[str], str]:
     """Of text that is still arriving: the sentences, or clauses, that are complete, and the rest."""
-    units = list(sentences(text)) or [""]
+    units = [""]
+    # The segmenter knows a numbered list only once it has seen several items.
+    for part in (part for sentence in sentences(text) for part in _BEFORE_ITEM.split(sentence)):
+        if units[-1] and not _ITEM_NUMBER.fullmatch(units[-1]):
+            units.append("")
+        units[-1] += part
     # Whether "Dr. " ends a sentence shows only once a name follows it.
     ends = _SETTLED_END.search(tail := units[-1][-20:]) and not _DOUBTFUL_END.search(tail)
     if ends and len(list(sentences(units[-1] + "Smith left"))) > 1:

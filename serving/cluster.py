@@ -1,0 +1,201 @@
+"""`omnijax serve --replicas`, and the same application for a Serve config: one engine for each GPU, on Ray Serve."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from omnijax.errors import InputError, OmnijaxError
+from omnijax.serving import limits
+from omnijax.serving.address import bind, url_of
+from omnijax.serving.allow_list import AllowList
+from omnijax.serving.settings import Launch, Settings, compat_named
+
+logger = logging.getLogger(__name__)
+
+_NAME = "omnijax"
+_DRAIN_S = 600
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+_PASSED_ON = ("HF_", "JAX_", "OMNIJAX_", "XLA_")
+
+
+class _Arguments(pydantic.BaseModel, extra="forbid"):
+    """The flags of `omnijax serve`."""
+
+    replicas: pydantic.PositiveInt = 1
+    gpus_per_replica: pydantic.NonNegativeInt = 1
+    model: str | None = None
+    codec: str | None = None
+    dtype: str | None = None
+    variant: str | None = None
+    quantize: str | None = None
+    random_weights: str | None = None
+    max_streams: pydantic.PositiveInt | None = None
+    max_queue: pydantic.NonNegativeInt = 1024
+    max_wait: pydantic.NonNegativeFloat = 120
+    voices_dir: str | None = None
+    served_model_name: tuple[str, ...] = ()
+    compat: str = "openai"
+    allow_path: tuple[str, ...] = ()
+    allow_url: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
+
+
+def application(arguments: Mapping[str, Any]) -> Any:
+    """What a Serve config names as its `import_path`. The key comes from OMNIJAX_API_KEY, so that it is in no file."""
+    x = _Arguments.model_validate(arguments)
+    allowed = AllowList(x.allow_path, x.allow_url)
+    settings = Settings(compat_named(x.compat), os.environ.get("OMNIJAX_API_KEY"), allowed, x.allow_origin)
+    model = x.model, x.codec, x.dtype, x.variant, x.quantize, x.random_weights
+    launch = Launch(*model, x.max_streams, x.max_queue, x.max_wait, x.voices_dir, x.served_model_name, settings)
+    return _deployments(launch, x.replicas, x.gpus_per_replica, {})
+
+
+def serve_replicas(launch: Launch, replicas: int, host: str, port: int, ray_address: str | None) -> None:
+    """Runs until it is interrupted, and then lets open requests end."""
+    started = time.monotonic()
+    if ray_address is None:
+        with bind(host, port, launch.settings) as listener:
+            port = listener.getsockname()[1]
+        _fetch_and_check(launch)
+    elif launch.voices_dir is None:
+        logger.warning("Each machine keeps voices of its own; give --voices-dir a folder that they all share")
+    environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    if ray_address is None:
+        environment["HOME"] = os.path.expanduser("~")
+    with connected(ray_address, replicas) as ray:
+        from ray import serve
+
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        gpus = 0 if os.environ.get("JAX_PLATFORMS") == "cpu" else int(ray.cluster_resources().get("GPU", 0))
+        if ray_address is None and 0 < gpus < replicas:
+            raise InputError(
+                f"--replicas is {replicas}, and this machine has {gpus} GPU{'s' * (gpus > 1)}; each needs one"
+            )
+        serve.start(http_options={"host": host, "port": port}, logging_config=_LOGGING)
+        try:
+            _deploy(_deployments(_with_absolute_paths(launch), replicas, min(gpus, 1), environment))
+            stopping = _on_signals()
+            logger.info("Ready in %.1f s on %s", time.monotonic() - started, url_of(host, port))
+            stopping.wait()
+            logger.info("Stopping once open requests have ended; Ctrl-C stops at once")
+            serve.get_deployment_handle("Board", _NAME).drain.remote().result(timeout_s=10)
+        finally:
+            with contextlib.suppress(TimeoutError):  # It waits a minute, and a stream may take longer.
+                serve.delete(_NAME)
+            while _NAME in serve.status().applications:
+                time.sleep(0.5)
+
+
+@contextlib.contextmanager
+def connected(address: str | None, cpus: int) -> Iterator[Any]:
+    """Joins a cluster, or starts one that listens on loopback only and asks nothing of any other address."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    if address is None or address.startswith(("127.", "localhost")):
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which, on Linux too, keeps Ray on loopback
+    import ray
+
+    with tempfile.TemporaryDirectory() as home:
+        try:
+            if address is None:
+                _start_local(ray, Path(home), cpus)
+            else:
+                ray.init(address, logging_level=logging.WARNING)
+        except (ConnectionError, ValueError) as error:
+            raise InputError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _start_local(ray: Any, home: Path, cpus: int) -> None:
+    """Even with its reports off, Ray asks the clouds' metadata addresses where it runs, unless this file tells it."""
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # Ray would keep its token in a home that replicas do not share.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    real_home, os.environ["HOME"] = os.path.expanduser("~"), str(home)
+    try:
+        ray.init(
+            "local",
+            num_cpus=max(os.cpu_count() or 1, cpus),
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            object_store_memory=1 << 30,
+        )
+    finally:
+        os.environ["HOME"] = real_home
+
+
+def _deployments(launch: Launch, replicas: int, gpus: int, environment: dict[str, str]) -> Any:
+    from ray import serve
+
+    from omnijax.serving.board import Board
+    from omnijax.serving.replica import Replica
+
+    board = serve.deployment(
+        Board, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1024, logging_config=_LOGGING
+    )
+    engine = serve.deployment(
+        Replica,
+        num_replicas=replicas,
+        ray_actor_options={"num_gpus": gpus, "runtime_env": {"env_vars": environment}},
+        max_ongoing_requests=limits.OPEN_REQUESTS + limits.SOCKETS,  # Each engine has a queue of its own.
+        health_check_period_s=2,
+        graceful_shutdown_timeout_s=_DRAIN_S,
+        max_constructor_retry_count=2,
+        logging_config=_LOGGING,
+    )
+    return engine.bind(launch, board.bind(), replicas)
+
+
+def _fetch_and_check(launch: Launch) -> None:
+    """A mistake is then one line, and not a traceback from each replica. This does not touch a GPU."""
+    from omnijax.convert.families import checked_pair, with_variant
+    from omnijax.convert.sources import open_model, part_of
+
+    if not launch.random_weights:
+        parts = open_model(model := launch.model or "demo", launch.codec)
+        checked_pair(with_variant(part_of(parts, "talker", model), launch.variant), parts["codec"])
+
+
+def _deploy(deployments: Any) -> None:
+    from ray import serve
+
+    try:
+        serve.run(deployments, name=_NAME)
+    except RuntimeError as error:
+        raise OmnijaxError(f"the replicas did not start, for the reason above ({error})") from None
+
+
+def _with_absolute_paths(launch: Launch) -> Launch:
+    """A replica may have another working directory."""
+    paths: Any = {name: getattr(launch, name) for name in ("model", "codec", "voices_dir")}
+    for name, path in paths.items():
+        if path and (name == "voices_dir" or ("/" in path and os.path.isdir(os.path.expanduser(path)))):
+            paths[name] = os.path.abspath(os.path.expanduser(path))
+    return dataclasses.replace(launch, **paths, other_names=(*launch.other_names, *filter(None, [launch.model])))
+
+
+def _on_signals() -> threading.Event:
+    """Set by the first Ctrl-C or SIGTERM. The second ends the process, and a local Ray with it."""
+    stopping = threading.Event()
+
+    def stop(number: int, _: object) -> None:
+        stopping.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    return stopping
