@@ -43,7 +43,10 @@ def measure(*flags: str) -> dict[str, Any]:
         def call(path: str, fields: dict[str, Any] | None = None) -> tuple[float, int]:
             started = time.monotonic()
             link.request(
-                "POST" if fields else "GET", path, fields and json.dumps(fields), {"Content-Type": "application/json"}
+                "POST" if fields else "GET",
+                path,
+                json.dumps(fields) if fields else None,
+                {"Content-Type": "application/json"},
             )
             reply = link.getresponse()
             reply.read(1)

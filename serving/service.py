@@ -134,5 +134,6 @@ class Service:
         return await self._fetching.run(self.settings.allowed.read, place)
 
     def _is_known(self, clip: Clip) -> bool:
-        small = isinstance(clip, WrappedClip) and len(clip.text) <= _QUICK_REFERENCE_CHARS
-        return small and isinstance(clip, WrappedClip) and self.tts.references.knows(clip)
+        if not isinstance(clip, WrappedClip):
+            return False
+        return len(clip.text) <= _QUICK_REFERENCE_CHARS and self.tts.references.knows(clip)
