@@ -17,7 +17,7 @@ from omnijax.errors import InputError
 from omnijax.narration import LOOKAHEAD_S, Event, Narration, Spoken, Tally
 from omnijax.narrator import Narrator
 from omnijax.options import Options, checked_options
-from omnijax.prompting import RequestMaker
+from omnijax.prompting import RequestMaker, check_unicode
 from omnijax.references import Clip, References
 from omnijax.speech import Speech
 
@@ -92,8 +92,13 @@ def narrating(
 
     def write() -> None:
         try:
+            held, begun = "", False
             for part in text:
-                narration.write(part)
+                check_unicode(part)
+                held, begun = held + part, begun or bool(part.strip())
+                if begun:  # White space alone is no text.
+                    narration.write(held)
+                    held = ""
                 if narration.ended:
                     return
             narration.end()

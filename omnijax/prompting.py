@@ -124,6 +124,8 @@ class RequestMaker:
         chosen: Any = {**self.defaults, **checked_options(options)}
         if chosen.get("ref_mode") == "clone":
             chosen.pop("ref_text", None)
+        elif chosen.get("ref_mode") and "ref_text" not in self.prompts.takes:
+            raise InputError("this model cannot continue a clip; leave ref_mode out", "ref_mode")
         elif chosen.get("ref_mode") and not chosen.get("ref_text", "").strip():
             raise InputError("ref_mode continuation needs the reference's transcript, ref_text", "ref_mode")
         self.check_options(chosen, may_drop=True)

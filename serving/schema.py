@@ -167,6 +167,11 @@ class TextFields(SpeechFields):
 
     input: Text = Field(description="Any length up to the limit; it is spoken in one voice")
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _a_sound_needs_no_text(cls, fields: Any) -> Any:
+        return {"input": "", **fields} if isinstance(fields, dict) and fields.get("ambient_sound") else fields
+
     @pydantic.model_validator(mode="after")
     def _fold_duration_prefix(self) -> Self:
         if prefix := _DURATION_PREFIX.match(self.input):

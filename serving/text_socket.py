@@ -129,7 +129,7 @@ class TextSession(Session):
             self._sender.cancel()
             await asyncio.wait([self._sender])
         self._outbox.clear()
-        self._sender, self._live, self._text, self._waiting_chars = None, None, "", 0
+        self._sender, self._live, self._text, self._waiting_chars, self._user = None, None, "", 0, Options()
 
     async def _configure(self, message: dict[str, Any]) -> None:
         if self._in_utterance:
@@ -170,8 +170,11 @@ class TextSession(Session):
     async def _listen(self, said: _UserMessage) -> None:
         if self._in_utterance:
             raise InputError("input.user must come before an utterance's text", "type")
-        tts, clip = self.service.tts, await self.service.clip(said.audio) if said.audio else None
-        self._user = await self.service.clips.run(user_turn, tts.requests, tts.references, said.text, clip)
+        try:
+            tts, clip = self.service.tts, await self.service.clip(said.audio) if said.audio else None
+            self._user = await self.service.clips.run(user_turn, tts.requests, tts.references, said.text, clip)
+        except InputError as error:
+            raise InputError(str(error), "audio" if error.param == "ref_audio" else error.param) from None
 
     def _write_live(self) -> None:
         if self._live is None and self._text.strip():

@@ -217,6 +217,8 @@ def test_over_http(tts, variant, fields, options, refused):
         assert want.size
         assert_within(samples(speak(client, **fields, **NATIVE, stop_temperature=0)), want, STEP)
         assert error_of(speak(client, **fields | refused)) == (400, *refused)
+        no_text = client.post("/v1/audio/speech", json={"ambient_sound": "Rain.", "max_new_tokens": 2})
+        assert no_text.status_code == (200 if variant == "sound_effect" else 400)
 
 
 def test_the_variant_is_told_by_name_or_asked_for_and_is_stored(family, tmp_path):

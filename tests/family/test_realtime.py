@@ -166,7 +166,7 @@ def test_a_text_that_fails_or_is_left_frees_its_slot(tts):
     with pytest.raises(ZeroDivisionError):
         list(tts.stream(failing()))
     with pytest.raises(omnijax.InputError, match="no text"):
-        list(tts.stream([]))
+        list(tts.stream(["", " "]))
     eventually(lambda: is_idle(tts.engine))
 
 
@@ -203,7 +203,12 @@ def test_over_http_and_a_socket(tts):
         assert_within(
             samples(speak(client, voice="me", **NATIVE)), tts.speak("Hello.", CLIP, seed=1, max_frames=10).audio, STEP
         )
-        for refused in ({"ref_text": "So."}, {"instructions": "Low."}, {"language": "en"}):
+        for refused in (
+            {"ref_text": "So."},
+            {"instructions": "Low."},
+            {"language": "en"},
+            {"ref_mode": "continuation"},
+        ):
             assert error_of(speak(client, ref_audio=CLIP_URL, **refused)) == (400, *refused)
         with talking(client, config={"voice": "me", "stream_audio": True, "max_new_tokens": None, **NATIVE}) as talk:
             for audio in want:
@@ -218,6 +223,8 @@ def test_over_http_and_a_socket(tts):
             talk.until("audio.start")
             talk.send("input.cancel")
             talk.until("input.cancelled")
+            talk.send("input.user", text="Why?", audio="junk")
+            assert talk.next()["param"] == "audio"
             eventually(lambda: is_idle(tts.engine))
 
 
