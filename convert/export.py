@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import numpy as np
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.published import WEIGHTS
 from omnijax.convert.safetensors_file import write_safetensors
-from omnijax.convert.store import check_destination
+from omnijax.convert.store import staged
 from omnijax.errors import CheckpointError
 
 
@@ -58,19 +56,8 @@ def _rebuild(checkpoint: Checkpoint, folder: Path, read: Callable[[str], np.ndar
 
 @contextlib.contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
-    check_destination(folder)
-    folder = folder.resolve()
-    filling = folder.exists()  # It may be a mount point or a working directory, so it is not replaced.
-    staging = (folder if filling else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}.incomplete"
     try:
-        staging.mkdir(parents=True)
-        yield staging
-        if filling:
-            for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-                os.replace(path, folder / path.name)
-        else:
-            os.replace(staging, folder)
+        with staged(folder, last="config.json") as staging:
+            yield staging
     except OSError as error:
-        raise CheckpointError(f"cannot write {folder}: {error}") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        raise CheckpointError(f"cannot write {folder.resolve()}: {error}") from None

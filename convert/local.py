@@ -44,6 +44,11 @@ def local_tokens(settings: Settings, vocab_size: int, codebook_size: int) -> Loc
     )
 
 
+def tied_to(name: str) -> str:
+    """The tensor that a tied head is a copy of. Any other name stays as it is."""
+    return name.replace("text_lm_head", "transformer.embed_tokens").replace("audio_lm_heads", "audio_embeddings")
+
+
 def local_table(settings: Settings, stored: Container[str]) -> NameTable[LocalTalker]:
     """The tied heads may be stored or not; like the authors' code, the model never reads the copies."""
     config = local_config(settings)

@@ -12,6 +12,7 @@ import numpy as np
 
 from omnijax.convert.checkpoint import TensorInfo
 from omnijax.convert.families import family_of
+from omnijax.convert.local import tied_to
 from omnijax.convert.published import INDEX, WEIGHTS
 from omnijax.convert.safetensors_file import DTYPES, write_safetensors
 from omnijax.convert.settings import Settings
@@ -56,12 +57,11 @@ def write_random_checkpoint(
 
 def _random(name: str, info: TensorInfo, pool: concurrent.futures.Executor) -> np.ndarray:
     mean, spread = _distribution(name, info.shape)
-    tied_to = name.replace("text_lm_head", "transformer.embed_tokens").replace("audio_lm_heads", "audio_embeddings")
     out = np.empty(math.prod(info.shape), info.dtype)
 
     def fill(start: int) -> None:
         piece = out[start : start + _VALUES_PER_JOB]
-        rng = np.random.default_rng([zlib.crc32(tied_to.encode()), start])
+        rng = np.random.default_rng([zlib.crc32(tied_to(name).encode()), start])
         piece[:] = rng.standard_normal(len(piece), np.float32) * spread + mean
 
     list(pool.map(fill, range(0, len(out), _VALUES_PER_JOB)))

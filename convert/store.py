@@ -4,11 +4,12 @@ docs/checkpoints.md describes the layout. Whatever version a release wrote, ever
 """
 
 import concurrent.futures
+import contextlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,30 +51,35 @@ def check_destination(folder: Path) -> None:
         raise CheckpointError(f"{folder} already exists; remove it or choose another destination")
 
 
-def write_store(folder: Path, parts: Mapping[str, Checkpoint], advance: Callable[[int], None]) -> None:
-    """Writes each part's tensors in their order, calling `advance` with the bytes done.
-
-    Nothing shows in `folder` until all is written. A killed run leaves only a hidden folder with no manifest.
-    """
+@contextlib.contextmanager
+def staged(folder: Path, last: str) -> Iterator[Path]:
+    """A hidden folder to fill. Nothing shows in `folder` until all is written, and then the file `last` comes last."""
     check_destination(folder)
     folder = folder.resolve()
     # A folder that exists is filled and not replaced: it may be a mount point, or a shell's working directory.
     staging = (folder if folder.exists() else folder.parent) / f".{folder.name}.{uuid.uuid4().hex[:8]}{_STAGING}"
     try:
         staging.mkdir(parents=True)
-        entries = {part: _write_part(staging / part, checkpoint, advance) for part, checkpoint in parts.items()}
-        (staging / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "parts": entries}), "utf-8")
+        yield staging
         if staging.parent == folder:
-            for name in (*parts, MANIFEST):
-                os.replace(staging / name, folder / name)
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == last):
+                os.replace(path, folder / path.name)
         else:
             os.replace(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_store(folder: Path, parts: Mapping[str, Checkpoint], advance: Callable[[int], None]) -> None:
+    """Writes each part's tensors in their order, calling `advance` with the bytes done."""
+    try:
+        with staged(folder, last=MANIFEST) as staging:
+            entries = {part: _write_part(staging / part, checkpoint, advance) for part, checkpoint in parts.items()}
+            (staging / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "parts": entries}), "utf-8")
     except CheckpointError:
         raise
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        raise CheckpointError(f"cannot write {folder}: {str(error).splitlines()[0][:300]}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        raise CheckpointError(f"cannot write {folder.resolve()}: {str(error).splitlines()[0][:300]}") from error
 
 
 def _write_part(folder: Path, checkpoint: Checkpoint, advance: Callable[[int], None]) -> dict[str, Any]:

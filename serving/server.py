@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 import time
 
@@ -13,7 +12,7 @@ from omnijax import runtime
 from omnijax.serving import limits
 from omnijax.serving.address import bind, url_of
 from omnijax.serving.launch import ready_app
-from omnijax.serving.settings import Launch, Settings
+from omnijax.serving.settings import Launch
 
 logger = logging.getLogger(__name__)
 
@@ -58,30 +57,17 @@ def serve(
     max_queue: int,
     random_weights: str | None = None,
     quantize: str | None = None,
-    max_wait_s: float | None = None,
-    voices_dir: str | os.PathLike[str] | None = None,
-    other_names: tuple[str, ...] = (),
-    settings: Settings | None = None,
-    variant: str | None = None,
 ) -> None:
-    """Runs until it is interrupted."""
-    plan = Launch(
-        model,
-        codec,
-        dtype,
-        variant,
-        quantize,
-        random_weights,
-        max_streams,
-        max_queue,
-        max_wait_s,
-        voices_dir,
-        other_names,
-        settings or Settings(),
-    )
+    """`serve_one`, for callers that have no `Launch`. A request may wait in the queue for any time."""
+    launch = Launch(model, codec, dtype, None, quantize, random_weights, max_streams, max_queue, max_wait_s=None)
+    serve_one(launch, host, port)
+
+
+def serve_one(launch: Launch, host: str, port: int) -> None:
+    """Runs one engine in this process, until it is interrupted."""
     started = time.monotonic()
-    with bind(host, port, plan.settings) as listener:
-        app = ready_app(plan)
+    with bind(host, port, launch.settings) as listener:
+        app = ready_app(launch)
         listener.listen(2048)
         logger.info("Ready in %.1f s on %s", time.monotonic() - started, url_of(host, listener.getsockname()[1]))
         Server(app).run([listener])

@@ -54,44 +54,27 @@ def serve(
 
     allowed = AllowList(allow_path or (), allow_url or ())
     settings = Settings(compat_named(compat), api_key, allowed, tuple(allow_origin or ()))
-
-    names = tuple(served_model_name or ())
+    launch = Launch(
+        model=model,
+        codec=codec,
+        dtype=dtype,
+        variant=variant,
+        quantize=quantize,
+        random_weights=random_weights,
+        max_streams=max_streams,
+        max_queue=max_queue,
+        max_wait_s=max_wait,
+        voices_dir=voices_dir,
+        other_names=tuple(served_model_name or ()),
+        settings=settings,
+    )
     if replicas or ray_address:
         if importlib.util.find_spec("ray") is None:
             raise InputError('--replicas needs Ray: pip install "omnijax[ray]", or in a clone pip install -e ".[ray]"')
         from omnijax.serving.cluster import serve_replicas
 
-        launch = Launch(
-            model,
-            codec,
-            dtype,
-            variant,
-            quantize,
-            random_weights,
-            max_streams,
-            max_queue,
-            max_wait,
-            voices_dir,
-            names,
-            settings,
-        )
-        return serve_replicas(launch, replicas or 1, host, port, ray_address)
+        serve_replicas(launch, replicas or 1, host, port, ray_address)
+    else:
+        from omnijax.serving.server import serve_one
 
-    from omnijax.serving import server
-
-    server.serve(
-        model,
-        codec,
-        dtype,
-        host=host,
-        port=port,
-        max_streams=max_streams,
-        max_queue=max_queue,
-        max_wait_s=max_wait,
-        random_weights=random_weights,
-        quantize=quantize,
-        voices_dir=voices_dir,
-        other_names=names,
-        settings=settings,
-        variant=variant,
-    )
+        serve_one(launch, host, port)

@@ -19,6 +19,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from omnijax.convert.checkpoint import Checkpoint, TensorInfo
+from omnijax.convert.local import tied_to
 from omnijax.convert.published import INDEX
 from omnijax.convert.settings import Settings
 from omnijax.convert.store import MANIFEST, is_store, write_store
@@ -148,7 +149,7 @@ class RunFolder:
         if settings.lora_rank:
             weights = merged(load_on_host(base.table, base.talker, dtype), weights, settings.lora_scale)
         read = tensor_reader(base.table, weights)
-        tensors = base.table.required | dict(base.table.unused)
+        tensors = base.table.required | dict(base.table.unused)  # Tied copies too, since vllm-omni reads them.
         # The run may lie inside the folder of the model that it began from.
         files = {name: path for name, path in base.talker.files.items() if self.path not in path.absolute().parents}
         return Checkpoint(
@@ -156,7 +157,7 @@ class RunFolder:
             files={name: path for name, path in files.items() if not _describes_old_weights(name)},
             headers={},
             tensors={name: TensorInfo(jnp.dtype(dtype), shape) for name, shape in tensors.items()},
-            read=lambda name: read(name if name not in base.table.unused else _tied_to(name)).astype(dtype),
+            read=lambda name: read(name if name not in base.table.unused else tied_to(name)).astype(dtype),
         )
 
     def write_model(self, model: str, codec: str | None) -> None:
@@ -174,11 +175,6 @@ class RunFolder:
         for name in (*parts, MANIFEST):
             os.replace(staging / name, self.path / name)
         staging.rmdir()
-
-
-def _tied_to(name: str) -> str:
-    """The copies are always written, since vllm-omni reads them."""
-    return name.replace("text_lm_head", "transformer.embed_tokens").replace("audio_lm_heads", "audio_embeddings")
 
 
 def _describes_old_weights(name: str) -> bool:
