@@ -91,7 +91,7 @@ class RequestMaker:
             rows=rows,
             primer=prompt.primer[-_PRIMER_FRAMES:] if before else prompt.primer,
             max_frames=min(int(chosen["max_frames"]), self._room(prompt, references, text, chosen)),
-            seed=int(chosen.get("seed", secrets.randbits(63))) % 2**64,
+            seed=int(chosen["seed"]) % 2**64 if "seed" in chosen else secrets.randbits(63),
             temperature=0 if greedy else chosen["temperature"],
             top_k=min(int(chosen["top_k"]), 2**31 - 1),
             top_p=chosen["top_p"],
@@ -103,7 +103,7 @@ class RequestMaker:
             unplayed=prompt.unplayed,
             feed=feed,
             notices=tuple(notices),
-            audio_rows=int(np.sum(rows[:, 1] != rows[0, 1])),  # Every prompt opens with a row of text.
+            audio_rows=int(np.count_nonzero(rows[:, 1] != rows[0, 1])),  # Every prompt opens with a row of text.
             carried_rows=prompt.carried_rows,
         )
 

@@ -45,6 +45,7 @@ def ready_app(launch: Launch) -> fastapi.FastAPI:
     # Compiling leaves millions of objects, and each full collection would walk them with every stream paused.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # By default, the spans of every few steps would start a collection.
     # The engine takes the GIL back many times a step, and by default would wait up to 5 ms each time.
     sys.setswitchinterval(0.0001)
     return app

@@ -1,43 +1,44 @@
-"""Turns the scheduler's spans into a step's inputs, padded to a bucket. NumPy, on the host."""
+"""Turns the scheduler's spans into a step's inputs, padded to a bucket.
+
+They are put together as bytes. NumPy would take a call for each stream or field, and give up the GIL in many of them.
+"""
 
 import itertools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from omnijax.engine.plan import Plan
+from omnijax.engine.request import SETTINGS
 from omnijax.engine.scheduler import MAX_CHUNK_FRAMES, Span
 from omnijax.engine.steps import ON_DEVICE, CodecInputs, TalkerInputs
 from omnijax.models.sampling import Sampling
 from omnijax.pallas_kernels import Segments
+
+_PLACE = struct.Struct("4i")
+_NO_SPAN = _PLACE.pack(0, 0, 0, -1) + b"".join(struct.pack(kind, kind == "f") for kind in SETTINGS.values())
 
 
 def talker_inputs(
     spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least: int = 0, streams: int = 0
 ) -> TalkerInputs:
     """Inputs of the smallest shape that holds the spans, `at_least` rows and `streams` segments."""
-    size, count = plan.talker_shape(max(at_least, sum(span.length for span in spans)), max(streams, len(spans)))
-    requests = [span.stream.request for span in spans]
-    page_table: Any = np.zeros((count, plan.context_pages), np.int32)
-    for pages, span in zip(page_table, spans, strict=False):
-        pages[: len(span.stream.pages)] = span.stream.pages
-    sampling = Sampling(
-        temperature=_column([r.temperature for r in requests], count, np.float32, 1),
-        top_k=_column([r.top_k for r in requests], count),
-        top_p=_column([r.top_p for r in requests], count, np.float32, 1),
-        repetition_penalty=_column([r.repetition_penalty for r in requests], count, np.float32, 1),
-        stop_temperature=_column([r.stop_temperature for r in requests], count, np.float32, 1),
-        seed_high=_column([r.seed >> 32 for r in requests], count, np.uint32),
-        seed_low=_column([r.seed & 0xFFFFFFFF for r in requests], count, np.uint32),
-        frame_index=_column([span.frame_index for span in spans], count, padding=-1),
-        repetition_window=_column([r.repetition_window for r in requests], count),
-        num_codebooks=_column([r.num_codebooks for r in requests], count),
-    )
-    rows = _packed(spans, [r.rows for r in requests], (size, 1 + num_codebooks))
-    if any(r.feed for r in requests):
+    size, count = plan.talker_shape(max(at_least, sum([span.length for span in spans])), max(streams, len(spans)))
+    records = [
+        _PLACE.pack(stream.slot, position, length, position + length - stream.prompt_rows) + stream.settings
+        for stream, position, length in spans
+    ]
+    slot, position, length, frame_index, *settings = _columns(records, count, _NO_SPAN)
+    fields = {name: column.view(kind) for (name, kind), column in zip(SETTINGS.items(), settings, strict=True)}
+    width = 4 * plan.context_pages
+    pages = [span.stream.pages.tobytes().ljust(width, b"\0") for span in spans]
+    rows = _packed(spans, [span.stream.request.rows for span in spans], (size, 1 + num_codebooks))
+    if any([span.stream.feed for span in spans]):
         _feed_text(rows, spans)
-    return TalkerInputs(rows, _segments(spans, count), page_table, sampling)
+    sampling = Sampling(frame_index=frame_index, **fields)
+    return TalkerInputs(rows, Segments(slot, position, length), _table(pages, count, bytes(width)), sampling)
 
 
 def codec_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least: int = 0) -> CodecInputs:
@@ -46,26 +47,27 @@ def codec_inputs(spans: Sequence[Span], plan: Plan, num_codebooks: int, at_least
         # A tail is padded to a whole chunk, so that `omnijax say` needs one codec program and not one for each length.
         at_least = max(at_least, MAX_CHUNK_FRAMES)
     size, count = plan.codec_shape(max(at_least, sum(span.length for span in spans)), len(spans))
-    primers = [span.stream.primer for span in spans]
-    codes = _packed(spans, primers, (size, num_codebooks))
+    codes = _packed(spans, [span.stream.primer for span in spans], (size, num_codebooks))
     if spans and not spans[0].stream.steady:
         _send_frames(codes, spans)
-    return CodecInputs(codes, _segments(spans, count), _column([len(primer) for primer in primers], count))
+    records = [_PLACE.pack(stream.slot, position, length, len(stream.primer)) for stream, position, length in spans]
+    *segments, primer_frames = _columns(records, count, bytes(_PLACE.size))
+    return CodecInputs(codes, Segments(*segments), primer_frames)
 
 
 def _packed(spans: Sequence[Span], known: Sequence[np.ndarray], shape: tuple[int, int]) -> Any:
     packed, start = np.full(shape, ON_DEVICE, np.int32), 0
-    for span, values in zip(spans, known, strict=True):
-        if span.position < len(values):
-            part = values[span.position : span.position + span.length]
+    for (_, position, length), values in zip(spans, known, strict=True):
+        if position < len(values):
+            part = values[position : position + length]
             packed[start : start + len(part)] = part
-        start += span.length
+        start += length
     return packed
 
 
 def _feed_text(rows: np.ndarray, spans: Sequence[Span]) -> None:
     for span, end in zip(spans, itertools.accumulate(span.length for span in spans), strict=True):
-        if (feed := span.stream.request.feed) and 0 < span.frame_index <= len(feed.ids):
+        if (feed := span.stream.feed) and 0 < span.frame_index <= len(feed.ids):
             rows[end - 1, 0] = feed.ids[span.frame_index - 1]
 
 
@@ -76,15 +78,10 @@ def _send_frames(codes: np.ndarray, spans: Sequence[Span]) -> None:
             codes[end - len(frames) : end] = frames
 
 
-def _segments(spans: Sequence[Span], count: int) -> Segments:
-    return Segments(
-        slot=_column([span.stream.slot for span in spans], count),
-        position=_column([span.position for span in spans], count),
-        length=_column([span.length for span in spans], count),
-    )
+def _table(records: list[bytes], count: int, padding: bytes) -> Any:
+    """[count, words]"""
+    return np.frombuffer(bytearray().join([*records, padding * (count - len(records))]), np.int32).reshape(count, -1)
 
 
-def _column(values: Sequence[float], count: int, dtype: type = np.int32, padding: int = 0) -> Any:
-    column: np.ndarray = np.full(count, padding, dtype)
-    column[: len(values)] = values
-    return column
+def _columns(records: list[bytes], count: int, padding: bytes) -> Any:
+    return _table(records, count, padding).T.copy()

@@ -130,8 +130,9 @@ class Engine:
                     self._hand_out_audio()
                 else:
                     time.sleep(_POLL_S)
-            for span, result in zip(queued.talker_spans, np.array(queued.drawn), strict=False):
-                self.scheduler.on_frame(span, result[1:], bool(result[0]))
+            drawn = np.array(queued.drawn)
+            for span, frame, stop in zip(queued.talker_spans, drawn[:, 1:], drawn[:, 0].tolist(), strict=False):
+                self.scheduler.on_frame(span, frame, stop)
         if queued.audio is not None:
             self._decoding.append((queued.codec_spans, queued.audio))
 

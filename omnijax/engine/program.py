@@ -32,6 +32,7 @@ GRAPH_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "",
     "xla_disable_hlo_passes": "dynamic-slice-copy-fusion-async-wrapper",
 }
+_ALIGNMENT = 64  # words. XLA may hand a kernel a slice as it lies, and Mosaic wants 256 bytes.
 
 
 class Program:
@@ -130,14 +131,9 @@ def _shapes(inputs: Any) -> tuple:
 
 
 def _to_words(inputs: Any) -> np.ndarray:
-    leaves = jax.tree.leaves(inputs)
-    *starts, size = _starts(leaves)
-    words = np.zeros(size, np.int32)
-    for leaf, start in zip(leaves, starts, strict=True):
-        words[start : start + leaf.size] = leaf.reshape(-1).view(np.int32)
-    return words
+    parts = [leaf.tobytes() + bytes(4 * (-leaf.size % _ALIGNMENT)) for leaf in jax.tree.leaves(inputs)]
+    return np.frombuffer(b"".join(parts), np.int32)
 
 
 def _starts(leaves: list[np.ndarray]) -> list[int]:
-    """Where each leaf starts, then the end. XLA may hand a kernel a slice as it lies, and Mosaic wants 256 bytes."""
-    return list(itertools.accumulate((-(-leaf.size // 64) * 64 for leaf in leaves), initial=0))
+    return list(itertools.accumulate((leaf.size + -leaf.size % _ALIGNMENT for leaf in leaves), initial=0))

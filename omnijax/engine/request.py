@@ -2,12 +2,20 @@
 
 import dataclasses
 import math
+import struct
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 FinishReason = Literal["stop", "length"]
+
+SETTINGS = {
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty", "stop_temperature"), "f"),
+    **dict.fromkeys(("top_k", "repetition_window", "num_codebooks"), "i"),
+    **dict.fromkeys(("seed_high", "seed_low"), "I"),
+}
+"""What every step is told of a request, and the type of each, as `struct` and NumPy spell it."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,6 +53,11 @@ class Request:
     notices: tuple[str, ...] = ()
     audio_rows: int = 0
     carried_rows: int = 0  # the first rows, which are not this turn's own
+
+    def packed_settings(self) -> bytes:
+        """`SETTINGS`, end to end."""
+        values = vars(self) | {"seed_high": self.seed >> 32, "seed_low": self.seed & 0xFFFFFFFF}
+        return struct.pack("".join(SETTINGS.values()), *map(values.get, SETTINGS))
 
 
 class Generation(NamedTuple):

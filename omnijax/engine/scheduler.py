@@ -7,6 +7,7 @@ a stream turns out to have stopped, whatever was queued for it after that point 
 import collections
 import enum
 import itertools
+import operator
 
 import numpy as np
 
@@ -29,16 +30,16 @@ _BUSY_STREAMS = 24
 _MAX_STEPS_PER_CODEC_CALL = 2
 _PROMPT_ROWS_PER_STREAM = 5  # in a busy step; a cloned sentence needs about 3
 _ROWS_WORTH_A_STEP = 2000  # one stream's wait of a step, in the time that a row takes
+_DRY_AT = operator.attrgetter("dry_at")
 
 
 class _Need(enum.IntEnum):
     """How much a stream needs the codec."""
 
-    NONE = 0
-    SPARE = 1  # it has frames that could fill a call's padding
-    GROWN = 2  # its next chunk is complete
-    SOON = 3  # its first or last audio waits
-    NOW = 4  # its player is about to run dry
+    SPARE = 0  # it has frames that could fill a call's padding
+    GROWN = 1  # its next chunk is complete
+    SOON = 2  # its first or last audio waits
+    NOW = 3  # its player is about to run dry
 
 
 class Scheduler:
@@ -74,15 +75,16 @@ class Scheduler:
         self._drop_cancelled()
         self._admit(now)
         self._refuse_overdue(now)
-        ready = [stream for stream in self.running if self._can_talk(stream)]
-        ready.sort(key=lambda stream: (stream.steps_queued <= 0, stream.dry_at))
-        wanted = [max(len(stream.request.rows) - stream.rows_queued, 1) for stream in ready]
-        room, spans = self._rows_to_fill(sum(wanted), sum(stream.steps_queued > 0 for stream in ready)), []
-        for stream, rows in zip(ready, wanted, strict=True):
-            if (length := min(room, rows)) and self._grow(stream, stream.rows_queued + length):
-                spans.append(span := Span(stream, stream.rows_queued, length))
-                stream.rows_queued += length
-                stream.frames_queued += stream.steady and span.frame_index >= 0
+        ready = sorted(filter(self._can_talk, self.running), key=_DRY_AT)
+        speaking = [(stream, 1) for stream in ready if stream.rows_queued >= stream.prompt_rows]
+        prompts = [(stream, left) for stream in ready if (left := stream.prompt_rows - stream.rows_queued) > 0]
+        room, spans = self._rows_to_fill(len(speaking) + sum(left for _, left in prompts), len(speaking)), []
+        for stream, wanted in speaking + prompts:
+            end = stream.rows_queued + (length := wanted if wanted < room else room)
+            if length and (end <= len(stream.pages) * PAGE_ROWS or self._grow(stream, end)):
+                spans.append(Span(stream, stream.rows_queued, length))
+                stream.rows_queued = end
+                stream.frames_queued += stream.steady and end >= stream.prompt_rows
                 room -= length
         self._talking = len(spans)
         return spans
@@ -95,8 +97,12 @@ class Scheduler:
         """
         self._steps_since_codec += 1
         spacing = min(1 + len(self.running) // _BUSY_STREAMS, _MAX_STEPS_PER_CODEC_CALL)
-        needs = {stream: self._need(stream, now) for stream in self.running}
-        frames = [sum(s.frames_waiting for s, need in needs.items() if need >= least) for least in _Need]
+        needs, frames = {}, [0] * len(_Need)
+        for stream in self.running if self._frame_s else ():
+            if stream.frames_queued and (waiting := stream.frames_waiting) > 0:
+                needs[stream] = need = self._need(stream, waiting, now)
+                frames[need] += waiting
+        frames = [sum(frames[least:]) for least in range(len(frames))]
         largest = self.plan.frame_buckets[-1]
         can_wait = self._steps_since_codec < spacing and self._talking and frames[_Need.SOON] < largest
         if not frames[_Need.GROWN] or (can_wait and not frames[_Need.NOW]):
@@ -120,12 +126,12 @@ class Scheduler:
     def on_frame(self, span: Span, frame: np.ndarray, stop: bool) -> None:
         """Takes the result of a talker span."""
         stream = span.stream
-        if stream.closed or stream.finish_reason or span.frame_index < 0:
+        steps = span.position + span.length - stream.prompt_rows + 1
+        if stream.closed or stream.finish_reason or steps <= 0:
             return
         if not stop:
             stream.take(frame)
-        capped = len(stream.frames) >= stream.max_frames or span.frame_index + 1 >= stream.max_steps
-        if stop or capped or stream.loops:
+        if stop or steps >= stream.max_steps or len(stream.frames) >= stream.max_frames or stream.loops:
             stream.finish_reason = "stop" if stop else "length"
             stream.frames_queued = len(stream.frames)
             self._release_pages(stream)
@@ -170,7 +176,7 @@ class Scheduler:
             if self._is_at_capacity(stream):
                 return
             # A spare page for each stream that is speaking keeps newcomers from starving them.
-            if not self._grow(stream, len(stream.request.rows), spare=sum(bool(s.pages) for s in self.running)):
+            if not self._grow(stream, stream.prompt_rows, spare=sum(bool(s.pages) for s in self.running)):
                 return
             stream.slot, stream.dry_at = self.free_slots.pop(), now + _FIRST_AUDIO_ALLOWANCE_S
             stream.waited_s = max(now - stream.submitted_at, 0)
@@ -194,14 +200,14 @@ class Scheduler:
         reserved = 0 if oldest is stream else self.plan.context_pages - len(oldest.pages) + spare
         if len(self.free_pages) - missing < reserved:
             return False
-        stream.pages += [self.free_pages.pop() for _ in range(missing)]
+        stream.pages.extend(self.free_pages.pop() for _ in range(missing))
         return True
 
     def _can_talk(self, stream: Stream) -> bool:
         # A queued codec step may not have read its frames yet, since it can run beside the talker.
-        undecoded = stream.frames_queued - stream.frames_delivered if self._frame_s else 0
-        unfinished = not stream.finish_reason and stream.steps_queued < stream.max_steps
-        return unfinished and undecoded < WAITING_FRAMES and not stream.parked
+        if self._frame_s and stream.frames_queued - stream.frames_delivered >= WAITING_FRAMES:
+            return False
+        return not stream.finish_reason and stream.rows_queued < stream.max_rows and not (stream.feed and stream.parked)
 
     def _time_step(self, now: float) -> None:
         """Steps with and without a codec call differ, so this is the longest of the last few."""
@@ -223,9 +229,7 @@ class Scheduler:
         smaller = max((size for size in buckets if speaking < size <= wanted), default=larger)
         return smaller if (larger - wanted) * speaking > _ROWS_WORTH_A_STEP else larger
 
-    def _need(self, stream: Stream, now: float) -> _Need:
-        if not self._frame_s or not stream.frames_queued or (waiting := stream.frames_waiting) <= 0:
-            return _Need.NONE
+    def _need(self, stream: Stream, waiting: int, now: float) -> _Need:
         decoded = stream.codec_position - len(stream.primer)
         # A lone stream is left to the rule below, so that its bytes never depend on timing.
         if stream.streamed and decoded > 0 and len(self.running) > 1:
@@ -235,10 +239,8 @@ class Scheduler:
         if decoded < stream.streamed or not self._can_talk(stream):
             return _Need.SOON
         # As a rule 1, 2, 4 ... frames: each chunk may take as long to make as all those before it take to play.
-        grown = (
-            min(int(decoded * self.plan.chunk_growth) + 1, MAX_CHUNK_FRAMES) if stream.streamed else MAX_CHUNK_FRAMES
-        )
-        return _Need.GROWN if waiting >= grown else _Need.SPARE
+        grown = waiting >= MAX_CHUNK_FRAMES or (stream.streamed and waiting > decoded * self.plan.chunk_growth)
+        return _Need.GROWN if grown else _Need.SPARE
 
     def _close_if_done(self, stream: Stream) -> None:
         if stream.finish_reason and (not self._frame_s or stream.frames_delivered == len(stream.frames)):
@@ -258,4 +260,4 @@ class Scheduler:
 
     def _release_pages(self, stream: Stream) -> None:
         self.free_pages += stream.pages
-        stream.pages = []
+        del stream.pages[:]

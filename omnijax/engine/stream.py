@@ -1,5 +1,6 @@
 """One request's progress through the engine. Plain data."""
 
+import array
 import dataclasses
 from typing import NamedTuple
 
@@ -10,7 +11,10 @@ from omnijax.engine.request import FinishReason, Request, Sink
 
 @dataclasses.dataclass(eq=False)
 class Stream:
-    """One request's progress. Only `cancel` may be called from another thread."""
+    """One request's progress. Only `cancel` may be called from another thread.
+
+    Every step reads every running stream while the event loop waits for the GIL, so what is fixed is worked out once.
+    """
 
     request: Request
     sink: Sink
@@ -23,7 +27,7 @@ class Stream:
     cancelled: bool = False
     closed: bool = False
     slot: int = -1
-    pages: list[int] = dataclasses.field(default_factory=list)
+    pages: array.array = dataclasses.field(default_factory=lambda: array.array("i"))
     rows_queued: int = 0
     frames_queued: int = 0  # that the codec may take: if the talker is steady, even before the host has seen them
     frames: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -37,8 +41,10 @@ class Stream:
 
     def __post_init__(self) -> None:
         request = self.request
-        self.primer, self.steady, self._prompt_rows = request.primer, self.playable_codes is None, len(request.rows)
-        self.max_steps = request.max_frames + request.spare_steps
+        self.primer, self.steady, self.feed = request.primer, self.playable_codes is None, request.feed
+        self.prompt_rows, self.max_steps = len(request.rows), request.max_frames + request.spare_steps
+        self.max_rows = self.prompt_rows + self.max_steps - 1
+        self.settings = request.packed_settings()
 
     def cancel(self) -> None:
         """Frees the stream's slot within a step. An event already on its way may still arrive."""
@@ -52,18 +58,17 @@ class Stream:
     @property
     def steps_queued(self) -> int:
         """How many times the frame head has been, or is about to be, run. Not above 0 while the prompt goes on."""
-        return self.rows_queued - self._prompt_rows + 1
+        return self.rows_queued - self.prompt_rows + 1
 
     @property
     def max_frames(self) -> float:
         """The most that it may play."""
-        request = self.request
-        return min(request.max_frames, request.feed.max_frames) if request.feed else request.max_frames
+        return min(self.request.max_frames, self.feed.max_frames) if self.feed else self.request.max_frames
 
     @property
     def parked(self) -> bool:
         """Whether its next step needs text that has not come."""
-        return (feed := self.request.feed) is not None and feed.is_open and self.steps_queued > len(feed.ids)
+        return self.feed is not None and self.feed.is_open and self.steps_queued > len(self.feed.ids)
 
     @property
     def loops(self) -> bool:
@@ -96,4 +101,4 @@ class Span(NamedTuple):
     @property
     def frame_index(self) -> int:
         """The frame that a talker span draws; negative while the prompt goes on."""
-        return self.position + self.length - len(self.stream.request.rows)
+        return self.position + self.length - self.stream.prompt_rows

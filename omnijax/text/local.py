@@ -39,6 +39,8 @@ class LocalPrompts(PromptBuilder):
         self._text_rows = functools.partial(text_rows, num_codebooks=model.num_codebooks, pad=t.audio_pad)
         self._head = self._text_rows([t.turn_start, *ids("user\n"), *ids(template.OPENING)])
         self._no_reference = self._text_rows(ids("None"))
+        self._around_a_reference = self._text_rows([t.audio_start]), self._text_rows([t.audio_end])
+        self._form = functools.lru_cache(4)(self._form_rows)  # Most requests fill it in alike.
         self._tail = self._text_rows(
             [*ids(template.CLOSING), t.turn_end, *ids("\n"), t.turn_start, *ids("assistant\n"), t.audio_start]
         )
@@ -51,19 +53,18 @@ class LocalPrompts(PromptBuilder):
         elif (transcript := options.get("ref_text") or "").strip():
             primer, references, text = template.continued_clip(references), [], self._joined(transcript, text)
 
-        values = template.field_values(options)
-        if options.get("allow_special_tokens"):
-            ids = self.tokenizer.template(_FORM.format(*values))
-        else:
-            ids = self.tokenizer.filled(_FORM, values)
-        ids += encode(self.tokenizer, text, options)
-        voices = [self._reference_rows(codes) for codes in clips_of(references)] or [self._no_reference]
+        parts, start, end = [], *self._around_a_reference
+        for codes in clips_of(references):
+            parts += [start, audio_rows(self._tokens.user_slot, codes), end]
+        form = self._form(bool(options.get("allow_special_tokens")), *template.field_values(options))
+        words = self._text_rows(encode(self.tokenizer, text, options))
         spoken = audio_rows(self._tokens.assistant_slot, primer)
-        return Prompt(np.concatenate([self._head, *voices, self._text_rows(ids), self._tail, spoken]), primer)
+        rows = np.concatenate([self._head, *(parts or [self._no_reference]), form, words, self._tail, spoken])
+        return Prompt(rows, primer)
 
     def _joined(self, transcript: str, text: str) -> str:
         return f"{transcript.strip()} {text}"
 
-    def _reference_rows(self, codes: np.ndarray) -> np.ndarray:
-        start, end = self._text_rows([self._tokens.audio_start, self._tokens.audio_end])
-        return np.vstack([start, audio_rows(self._tokens.user_slot, codes), end])
+    def _form_rows(self, trusted: bool, *values: str) -> np.ndarray:
+        ids = self.tokenizer.template(_FORM.format(*values)) if trusted else self.tokenizer.filled(_FORM, values)
+        return self._text_rows(ids)

@@ -89,14 +89,16 @@ def encode(tokenizer: AnyTokenizer, text: str, options: Options) -> list[int]:
 
 def text_rows(ids: Sequence[int], num_codebooks: int, pad: int) -> np.ndarray:
     """Rows that hold no codes."""
-    rows = np.full((len(ids), 1 + num_codebooks), pad, np.int32)
-    rows[:, 0] = ids
+    rows = np.empty((len(ids), 1 + num_codebooks), np.int32)
+    rows[:, 0], rows[:, 1:] = ids, pad
     return rows
 
 
 def audio_rows(text_id: int, codes: np.ndarray) -> np.ndarray:
     """Rows that hold codes [rows, Q] under one text id."""
-    return np.insert(codes.astype(np.int32), 0, text_id, axis=1)
+    rows = np.empty((len(codes), 1 + codes.shape[1]), np.int32)
+    rows[:, 0], rows[:, 1:] = text_id, codes
+    return rows
 
 
 def clips_of(references: References) -> list[np.ndarray]:
