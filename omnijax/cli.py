@@ -1,7 +1,6 @@
 """The command line's entry point."""
 
 import importlib.metadata
-import logging
 import signal
 import sys
 from collections.abc import Callable
@@ -9,18 +8,23 @@ from typing import Annotated
 
 import typer
 
-from omnijax.commands import research
+from omnijax import process
 from omnijax.commands.bench import bench
 from omnijax.commands.convert import convert
+from omnijax.commands.evaluate import eval
+from omnijax.commands.export import export
+from omnijax.commands.prepare import prepare
 from omnijax.commands.say import say
 from omnijax.commands.serve import serve
+from omnijax.commands.train import train
+from omnijax.commands.verify import verify
 from omnijax.commands.voices import voices
 from omnijax.errors import OmnijaxError
 
 app = typer.Typer(
     help="MOSS-TTS speech models in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-_COMMANDS: tuple[Callable[..., None], ...] = (say, serve, convert, bench, *research.COMMANDS)
+_COMMANDS: tuple[Callable[..., None], ...] = (say, serve, convert, bench, verify, prepare, train, export, eval)
 for command in _COMMANDS:
     app.command()(command)
 app.add_typer(voices, name="voices")
@@ -43,10 +47,7 @@ def main() -> None:
     """Runs a command. A failure that is no bug is one line, with no traceback."""
     # A KeyboardInterrupt can be swallowed by JAX's callbacks, or abort inside its imports. This ends the process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    package_logger = logging.getLogger("omnijax")
-    package_logger.addHandler(logging.StreamHandler())
-    package_logger.setLevel(logging.INFO)
-    package_logger.propagate = False
+    process.log_to_stderr()
     try:
         app(prog_name="omnijax")
     except (OmnijaxError, OSError) as error:

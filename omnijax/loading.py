@@ -127,6 +127,21 @@ def _assemble(
     return TextToSpeech(name, talker, Codec(codec_model, graphs=graphs), requests, engine)
 
 
+def load_prompts(
+    model: Source | None, variant: str | None, random_weights: str | None, plan: Plan
+) -> tuple[TalkerModel, RequestMaker]:
+    """For a process that makes requests for another's engine: the talker without its weights, and its prompts."""
+    with tempfile.TemporaryDirectory() as folder:
+        if random_weights:
+            files = write_talker_files(random_weights, Path(folder))
+            table: NameTable = random_tables(random_weights)[0]
+        else:
+            files = with_variant(part_of(open_source(model := model or "demo"), "talker", model), variant)
+            table = checked_table(files)
+        talker = table.abstract("float32")
+        return talker, _request_maker(files, talker, plan)
+
+
 def load_talker(
     path: Source,
     dtype: DTypeLike | None = "float32",

@@ -39,26 +39,50 @@ _MAX_CACHED_FRAMES = 500_000  # 11 hours of references, in about 24 MB
 _MAX_CHANNELS = 16
 
 
+class CodeCache:
+    """The codes that were used last. Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self._codes: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
+        self._frames, self._lock = 0, threading.Lock()
+
+    def __contains__(self, key: bytes) -> bool:
+        return CodeCache.get(self, key) is not None  # A subclass's `get` may have to wait.
+
+    def get(self, key: bytes) -> np.ndarray | None:
+        """None if they were never there, or have been pushed out."""
+        with self._lock:
+            if key in self._codes:
+                self._codes.move_to_end(key)
+            return self._codes.get(key)
+
+    def put(self, key: bytes, codes: np.ndarray) -> None:
+        """Makes them read-only."""
+        codes.flags.writeable = False
+        with self._lock:
+            self._frames += len(codes) * (key not in self._codes)
+            self._codes[key] = codes
+            while self._frames > _MAX_CACHED_FRAMES:
+                self._frames -= len(self._codes.popitem(last=False)[1])
+
+
 class References:
     """A cache of codes in front of a codec's encoder. A path is read every time, since its file may have changed."""
 
     def __init__(self, codec: Codec, num_codebooks: int, *, level: bool) -> None:
         self._codec, self._num_codebooks, self._level = codec, num_codebooks, level
-        self._cache: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
-        self._cached_frames = 0
-        self._lock = threading.Lock()
-        # The memory plan has room for one encoder state.
-        self._encoding = threading.Lock()
+        self.cache = CodeCache()
+        self._encoding = threading.RLock()
 
     def knows(self, clip: WrappedClip) -> bool:
         """Whether `codes` would answer at once."""
-        return self._cached(clip.key) is not None
+        return clip.key in self.cache
 
     def codes(self, clip: Clip) -> np.ndarray:
         """The clip's codes [frames, Q]."""
         if isinstance(clip, WrappedClip):
-            if (codes := self._cached(clip.key)) is None:
-                self._remember(clip.key, codes := self._codes(clip.unwrap() or b"", clip.may_be_silent))
+            if (codes := self.cache.get(clip.key)) is None:
+                self.cache.put(clip.key, codes := self._codes(clip.unwrap() or b"", clip.may_be_silent))
             return codes
         with _content_of(clip) as content:
             return self._codes(content)
@@ -73,33 +97,24 @@ class References:
                 )
         return self._codes((np.hstack(parts), codec.sample_rate))
 
+    def encode(self, audio: np.ndarray, num_codebooks: int | None) -> np.ndarray:
+        """`Codec.encode`, one clip at a time: the memory plan has room for one encoder state."""
+        with self._encoding:
+            return self._codec.encode(audio, num_codebooks)
+
     def _codes(self, clip: Clip, may_be_silent: bool = False) -> np.ndarray:
         key, decode = _identify(clip)
-        if (codes := self._cached(key)) is not None:
+        if (codes := self.cache.get(key)) is not None:
             return codes
         codec = self._codec
         audio, rate = decode()
         check_clip(audio, rate, codec.hop / codec.sample_rate, may_be_silent=may_be_silent)
         audio = prepare_reference(audio, rate, codec.sample_rate, codec.channels, level=self._level)
         with self._encoding:
-            if (codes := self._cached(key)) is None:
-                codes = codec.encode(audio, self._num_codebooks).copy()
-                self._remember(key, codes)
+            if (codes := self.cache.get(key)) is None:
+                codes = self.encode(audio, self._num_codebooks).copy()
+                self.cache.put(key, codes)
         return codes
-
-    def _cached(self, key: bytes) -> np.ndarray | None:
-        with self._lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-            return self._cache.get(key)
-
-    def _remember(self, key: bytes, codes: np.ndarray) -> None:
-        codes.flags.writeable = False
-        with self._lock:
-            self._cached_frames += len(codes) * (key not in self._cache)
-            self._cache[key] = codes
-            while self._cached_frames > _MAX_CACHED_FRAMES:
-                self._cached_frames -= len(self._cache.popitem(last=False)[1])
 
 
 @contextlib.contextmanager

@@ -15,16 +15,29 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
     """Takes the port before the model loads, so that a port in use is reported at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.UNREAD_REPLY_S)
+        listener = _new_socket(family, kind, protocol)
         listener.bind(address)
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port") from None
     if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
         logger.warning("Anyone who can reach this address can use the server and its voices; see --api-key")
     return listener
+
+
+def twin_of(listener: socket.socket) -> socket.socket:
+    """A socket on the same port. It can listen beside other twins once `listener` is closed."""
+    twin = _new_socket(listener.family, listener.type, listener.proto)
+    twin.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    twin.bind(listener.getsockname())
+    return twin
+
+
+def _new_socket(family: int, kind: int, protocol: int) -> socket.socket:
+    made = socket.socket(family, kind, protocol)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it.
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.UNREAD_REPLY_S)
+    return made
 
 
 def url_of(host: str, port: int) -> str:

@@ -30,9 +30,14 @@ def create_app(
     tts: TextToSpeech, other_names: tuple[str, ...] = (), settings: Settings | None = None
 ) -> fastapi.FastAPI:
     """An ASGI application that serves `tts`, which requests may also call by `other_names`."""
+    return app_of(Service(tts, other_names, settings or Settings()))
+
+
+def app_of(service: Service) -> fastapi.FastAPI:
+    """Every route of a service."""
     # FastAPI's own pages load their scripts from a CDN.
     app = fastapi.FastAPI(title="omnijax", docs_url=None, redoc_url=None, responses=_ERROR)
-    app.state.service = service = Service(tts, other_names, settings or Settings())
+    app.state.service = service
     app.router.route_class = JsonRoute
     app.add_middleware(Gate, service=service)
     if sites := origins(service.settings.origins):

@@ -71,7 +71,7 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
 async def _run(service: Service, body: BatchRequest, request_id: str, outlet: Outlet) -> None:
     items = [item if isinstance(item, Exception) else body.filled(item) for item in body.items]
     # A batch that asked for more slots than there are could fill the queue and refuse its own items.
-    turn = asyncio.Semaphore(service.tts.engine.scheduler.capacity)
+    turn = asyncio.Semaphore(service.tts.engine.load.capacity)
 
     async def speak(item: TextFields, item_id: str) -> Job | Failure:
         if isinstance(item, Exception):

@@ -5,9 +5,7 @@ import dataclasses
 import logging
 import os
 import secrets
-import signal
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +13,7 @@ from typing import Any
 
 import pydantic
 
+from omnijax import process
 from omnijax.errors import InputError, OmnijaxError
 from omnijax.serving import limits
 from omnijax.serving.address import bind, url_of
@@ -85,9 +84,10 @@ def serve_replicas(launch: Launch, replicas: int, host: str, port: int, ray_addr
         serve.start(http_options={"host": host, "port": port}, logging_config=_LOGGING)
         try:
             _deploy(_deployments(_with_absolute_paths(launch), replicas, min(gpus, 1), environment))
-            stopping = _on_signals()
+            signals = process.deferred_signals()
             logger.info("Ready in %.1f s on %s", time.monotonic() - started, url_of(host, port))
-            stopping.wait()
+            while not signals:
+                time.sleep(0.1)
             logger.info("Stopping once open requests have ended; Ctrl-C stops at once")
             serve.get_deployment_handle("Board", _NAME).drain.remote().result(timeout_s=10)
         finally:
@@ -186,16 +186,3 @@ def _with_absolute_paths(launch: Launch) -> Launch:
         if path and (name == "voices_dir" or ("/" in path and os.path.isdir(os.path.expanduser(path)))):
             paths[name] = os.path.abspath(os.path.expanduser(path))
     return dataclasses.replace(launch, **paths, other_names=(*launch.other_names, *filter(None, [launch.model])))
-
-
-def _on_signals() -> threading.Event:
-    """Set by the first Ctrl-C or SIGTERM. The second ends the process, and a local Ray with it."""
-    stopping = threading.Event()
-
-    def stop(number: int, _: object) -> None:
-        stopping.set()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    return stopping

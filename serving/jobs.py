@@ -11,7 +11,7 @@ import numpy as np
 
 from omnijax.audio.writing import Writer
 from omnijax.narration import Event, Narration, Spoken, Tally
-from omnijax.serving.metrics import GAP_S
+from omnijax.serving.metrics import Summary
 from omnijax.serving.service import Order, Service
 from omnijax.text.subtitles import subtitles
 
@@ -144,7 +144,7 @@ class Job:
         """Accounts for a text that will not be finished."""
         if not self._ended:
             self._ended = True
-            self._service.metrics.aborted(reason).inc()
+            self._service.count("aborted", reason)
             logger.info("%s: %s after %.2f s of audio", self.id, reason, self.tally.seconds)
 
     async def _open(self) -> Writer:
@@ -172,7 +172,7 @@ class Job:
         if isinstance(event, Spoken):
             self._waited_s += event.waited_s
             if event.guard:
-                self._service.metrics.guarded(event.guard).inc()
+                self._service.count("guarded", event.guard)
             return
         now = self.elapsed_s
         if self._first_audio_s is None:
@@ -182,22 +182,10 @@ class Job:
 
     def _succeed(self) -> None:
         self._ended = True
-        metrics, tally, elapsed_s = self._service.metrics, self.tally, self.elapsed_s
-        metrics.succeeded(tally.finish_reason).inc()
-        metrics.prompt_tokens.inc(tally.prompt_rows)
-        metrics.generation_tokens.inc(tally.num_frames)
-        metrics.frames.inc(tally.num_samples)
-        metrics.latency.observe(elapsed_s)
-        metrics.queue_wait.observe(self._waited_s)
-        metrics.duration.observe(tally.seconds)
-        if tally.seconds:
-            metrics.real_time_factor.observe(elapsed_s / tally.seconds)
-        if self.feed.streamed:
-            metrics.completed.inc()
-        if self.feed.streamed and self._first_audio_s is not None:
-            metrics.first_audio.observe(self._first_audio_s)
-            metrics.underrun.observe(self._underrun_s)
-            metrics.continuous.inc(self._underrun_s <= GAP_S)
+        tally, elapsed_s = self.tally, self.elapsed_s
+        sizes = tally.prompt_rows, tally.num_frames, tally.num_samples, tally.seconds
+        playing = self.feed.streamed, self._first_audio_s, self._underrun_s
+        self._service.record(Summary(tally.finish_reason, *sizes, elapsed_s, self._waited_s, *playing))
         logger.info("%s: %s, %.2f s of audio in %.3f s", self.id, tally.finish_reason, tally.seconds, elapsed_s)
 
 

@@ -1,16 +1,15 @@
 """Makes this process a server: loads a model, compiles everything, and tunes Python for serving."""
 
-import contextlib
 import gc
 import logging
-import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import fastapi
 
-from omnijax import runtime
+from omnijax import process, runtime
 from omnijax.api import TextToSpeech
 from omnijax.convert.sources import ALIASES
 from omnijax.loading import load, load_random
@@ -22,33 +21,46 @@ from omnijax.voices import VoiceStore
 logger = logging.getLogger(__name__)
 
 
-def ready_app(launch: Launch) -> fastapi.FastAPI:
-    """An application for which no request will wait on the compiler. It must come before JAX's first use."""
+def ready_app(launch: Launch, on_loaded: Callable[[TextToSpeech], None] | None = None) -> fastapi.FastAPI:
+    """An application for which no request will wait on the compiler. It must come before JAX's first use.
+
+    `on_loaded` is called before the compiling.
+    """
     started = time.monotonic()
-    _allow_many_connections()
+    process.allow_open_files(4 * (limits.OPEN_REQUESTS + limits.SOCKETS))
     runtime.claim_free_gpu_memory()
     tts = _loaded(launch)
     engine = tts.engine
     engine.max_queue, engine.scheduler.max_wait_s = launch.max_queue, launch.max_wait_s
     logger.info("Memory plan: %d streams at once, sharing %d pages of cache", engine.plan.slots, engine.plan.pages)
     logger.info("Loaded %s in %.1f s; compiling", tts.name, time.monotonic() - started)
-    tts.warm_up()
-    engine.scheduler.pace = engine.device.measure_pace()
-    logger.info("Streams that can play at once without gaps: about %d", engine.scheduler.capacity)
-    names = tuple(filter(None, (launch.model, ALIASES.get(tts.name), *launch.other_names)))
-    app, voices_dir = create_app(tts, names, launch.settings), launch.voices_dir
+    app, voices_dir = create_app(tts, other_names(launch, tts), launch.settings), launch.voices_dir
     if launch.random_weights and not voices_dir:
         # The speakers that it makes for OpenAI's names are noise, which no real model should find.
         app.state.scratch = tempfile.TemporaryDirectory()
         voices_dir = app.state.scratch.name
     tts.speakers.store = VoiceStore(voices_dir)
-    # Compiling leaves millions of objects, and each full collection would walk them with every stream paused.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20_000)  # By default, the spans of every few steps would start a collection.
+    if on_loaded:
+        on_loaded(tts)
+    tts.warm_up()
+    engine.scheduler.pace = engine.device.measure_pace()
+    logger.info("Streams that can play at once without gaps: about %d", engine.scheduler.capacity)
+    calm_the_collector()
     # The engine takes the GIL back many times a step, and by default would wait up to 5 ms each time.
     sys.setswitchinterval(0.0001)
     return app
+
+
+def other_names(launch: Launch, tts: TextToSpeech) -> tuple[str, ...]:
+    """What else a request may call the model."""
+    return tuple(filter(None, (launch.model, ALIASES.get(tts.name), *launch.other_names)))
+
+
+def calm_the_collector() -> None:
+    """Starting leaves millions of objects, and each full collection would walk them with every stream paused."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)  # By default, the spans of every few steps would start a collection.
 
 
 def _loaded(x: Launch) -> TextToSpeech:
@@ -57,11 +69,3 @@ def _loaded(x: Launch) -> TextToSpeech:
     return load(
         x.model, x.codec, x.dtype, max_streams=x.max_streams, for_server=True, quantize=x.quantize, variant=x.variant
     )
-
-
-def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is below the server's own."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 4 * (limits.OPEN_REQUESTS + limits.SOCKETS)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted if hard < 0 else min(wanted, hard)), hard))

@@ -1,7 +1,7 @@
 """Prometheus metrics, under the names that vllm-omni's dashboards read."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
 
@@ -16,21 +16,38 @@ _RATIO = (0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.25, 1.5, 2, 5, 10)
 _STAGE = {"stage": "0", "replica": "0"}
 
 
+class Summary(NamedTuple):
+    """A text that was spoken to its end."""
+
+    finish_reason: str
+    prompt_rows: int
+    num_frames: int
+    num_samples: int
+    audio_s: float
+    elapsed_s: float
+    waited_s: float
+    streamed: bool
+    first_audio_s: float | None
+    underrun_s: float
+
+
 class Metrics:
     """One server's. A counter that has a label of its own is a function of that label's value."""
 
     def __init__(self, engine: Engine, model_name: str, prefix: str, count_sockets: Callable[[], int]) -> None:
         self._registry, self._model_name, self._prefix = prometheus.CollectorRegistry(), model_name, prefix
         prometheus.ProcessCollector(registry=self._registry)
-        scheduler, plan = engine.scheduler, engine.plan
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "num_requests_running": ("Requests that hold a slot", lambda: len(scheduler.running)),
+            "num_requests_running": ("Requests that hold a slot", lambda: engine.load.running),
             "num_requests_waiting": (
                 "Requests in the queue",
-                lambda: max(engine.num_requests - len(scheduler.running), 0),
+                lambda: max(engine.num_requests - engine.load.running, 0),
             ),
-            "stream_capacity": ("Streams that can play at once without gaps", lambda: scheduler.capacity),
-            "kv_cache_usage_perc": ("The share of pages in use", lambda: 1 - len(scheduler.free_pages) / plan.pages),
+            "stream_capacity": ("Streams that can play at once without gaps", lambda: engine.load.capacity),
+            "kv_cache_usage_perc": (
+                "The share of pages in use",
+                lambda: 1 - len(engine.scheduler.free_pages) / engine.plan.pages,
+            ),
             "num_sockets": ("Open WebSockets", count_sockets),
         }
         for name, (meaning, read) in gauges.items():
@@ -57,6 +74,24 @@ class Metrics:
         self.failed = self._by("requests_failed", "Errors", "reason", ("invalid", "overloaded", "error"))
         self.aborted = self._by("speech_stream_aborted", "Texts given up", "reason", ("closed", "cancelled", "error"))
         self.guarded = self._by("guard_stops", "Pieces that a guard cut off", "guard", ("runaway", "loop", "silence"))
+
+    def record(self, text: Summary) -> None:
+        """Counts a success."""
+        self.succeeded(text.finish_reason).inc()
+        self.prompt_tokens.inc(text.prompt_rows)
+        self.generation_tokens.inc(text.num_frames)
+        self.frames.inc(text.num_samples)
+        self.latency.observe(text.elapsed_s)
+        self.queue_wait.observe(text.waited_s)
+        self.duration.observe(text.audio_s)
+        if text.audio_s:
+            self.real_time_factor.observe(text.elapsed_s / text.audio_s)
+        if text.streamed:
+            self.completed.inc()
+        if text.streamed and text.first_audio_s is not None:
+            self.first_audio.observe(text.first_audio_s)
+            self.underrun.observe(text.underrun_s)
+            self.continuous.inc(text.underrun_s <= GAP_S)
 
     def text(self) -> bytes:
         """In Prometheus's text format."""

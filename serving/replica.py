@@ -9,6 +9,7 @@ from typing import Any
 from ray import serve
 from starlette.types import Message, Receive, Scope, Send
 
+from omnijax import process
 from omnijax.errors import EngineError
 from omnijax.serving.board import POST_EVERY_S
 from omnijax.serving.launch import ready_app
@@ -81,10 +82,7 @@ class Replica:
     """Ray replaces one whose process dies, or whose device is lost."""
 
     def __init__(self, launch: Launch, board: Any, wanted: int) -> None:
-        package_logger = logging.getLogger("omnijax")
-        package_logger.addHandler(logging.StreamHandler())
-        package_logger.setLevel(logging.INFO)
-        package_logger.propagate = False
+        process.log_to_stderr()
         self.routes = ready_app(launch)
         self._service, name = self.routes.state.service, serve.get_replica_context().replica_id.unique_id
         self._service.fleet = self._fleet = _Replicas(self._service, board, name, wanted)

@@ -16,7 +16,7 @@ from omnijax.errors import InputError
 from omnijax.narrator import Narrator
 from omnijax.references import Clip, WrappedClip
 from omnijax.serving.errors import EXPECTED_ERRORS, Failure, UnknownModelError, failure_of
-from omnijax.serving.metrics import Metrics
+from omnijax.serving.metrics import Metrics, Summary
 from omnijax.serving.schema import OPENAI_MODELS, SpeechFields, data_of
 from omnijax.serving.settings import Settings
 
@@ -71,9 +71,10 @@ class Service:
         self.tts, self.settings, self.compat = tts, settings, settings.compat
         self._names = (tts.name, *other_names, *OPENAI_MODELS)
         self.sockets: set[Any] = set()
+        self.sockets_elsewhere: dict[object, int] = {}  # how many each worker has
         self.draining = False
         self.outcomes: collections.OrderedDict[str, dict[str, Any]] = collections.OrderedDict()
-        self.metrics = Metrics(tts.engine, tts.name, self.compat.metrics_prefix, lambda: len(self.sockets))
+        self.metrics = Metrics(tts.engine, tts.name, self.compat.metrics_prefix, self._count_sockets)
         self.fleet = Fleet(self)
         self.clips, self.texts = Pool(4, "omnijax-clips"), Pool(2, "omnijax-texts")
         self.replies = Pool(min(os.cpu_count() or 1, 16), "omnijax-replies")
@@ -108,6 +109,14 @@ class Service:
             return narrator.pieces(text)
         return await self.texts.run(narrator.checked_pieces, text)
 
+    def count(self, counter: str, label: str) -> None:
+        """Adds one to "failed", "aborted" or "guarded"."""
+        getattr(self.metrics, counter)(label).inc()
+
+    def record(self, summary: Summary) -> None:
+        """Counts a success."""
+        self.metrics.record(summary)
+
     def remember(self, request_id: str, outcome: dict[str, Any]) -> None:
         """Keeps how a stream ended, which its headers went out too early to say."""
         self.outcomes[request_id] = outcome
@@ -121,10 +130,10 @@ class Service:
         if failure.status == 500:
             trace = None if isinstance(error, EXPECTED_ERRORS) else error
             logger.error("%s: %d, %r", request_id, failure.status, str(error), exc_info=trace)
-            self.metrics.failed("error").inc()
+            self.count("failed", "error")
         elif failure.status not in (404, 405) or failure.param:
             logger.info("%s: %d, %.300r", request_id, failure.status, failure.message)
-            self.metrics.failed("overloaded" if failure.status in (429, 503) else "invalid").inc()
+            self.count("failed", "overloaded" if failure.status in (429, 503) else "invalid")
         return failure
 
     async def clip(self, place: str) -> Clip:
@@ -132,6 +141,9 @@ class Service:
         if place[:5].lower() == "data:":
             return WrappedClip(place, functools.partial(data_of, place))
         return await self._fetching.run(self.settings.allowed.read, place)
+
+    def _count_sockets(self) -> int:
+        return len(self.sockets) + sum(self.sockets_elsewhere.values())
 
     def _is_known(self, clip: Clip) -> bool:
         if not isinstance(clip, WrappedClip):

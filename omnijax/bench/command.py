@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from omnijax import process
 from omnijax.bench import figures, machine
 from omnijax.bench.load import Load
 from omnijax.bench.profiles import Profile, profile_named
@@ -20,6 +21,7 @@ from omnijax.bench.server import ERROR_PREFIX, running_server
 from omnijax.bench.target import Target
 from omnijax.bench.workload import STANDARD_REFERENCES, Run
 from omnijax.errors import InputError
+from omnijax.files import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ def benchmark(settings: Settings) -> bool:
     # Without --url the port is not known yet. This load is only checked, before the wait for a server.
     target = Target("http://127.0.0.1" if settings.url is None else settings.url, settings.api_key)
     _load(settings, target).check(settings.runs)
-    _allow_many_connections()
+    process.allow_open_files(8192)
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         **machine.setting(with_card=target.is_local),
@@ -151,10 +153,8 @@ def _relay(line: str) -> None:
 def _save(results: dict[str, Any], path: Path | None) -> None:
     """Replaces the file in one step, so that it is whole whenever the benchmark is killed."""
     if path:
-        path = path.resolve()
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(json.dumps(results, indent=1) + "\n")
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(json.dumps(results, indent=1).encode() + b"\n")
 
 
 def _print_summary(results: dict[str, Any]) -> None:
@@ -167,16 +167,6 @@ def _print_summary(results: dict[str, Any]) -> None:
     for key, line in facts.items():
         if results[key] is not None:
             print(line.format(results[key]))
-
-
-def _allow_many_connections() -> None:
-    """Raises the limit on open files, which is 256 on some systems, for this process and its server."""
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < 8192:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(hard, 8192), hard))
 
 
 @contextlib.contextmanager

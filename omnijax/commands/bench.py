@@ -41,6 +41,7 @@ def bench(
     dtype: Dtype = None,
     quantize: Quantize = None,
     random_weights: RandomWeights = None,
+    workers: Annotated[int | None, typer.Option(min=0, help="As for serve.")] = None,
 ) -> None:
     """Measure a server's throughput and latency under load."""
     from omnijax.bench import command
@@ -48,6 +49,7 @@ def bench(
 
     flags = {"--model": model, "--codec": codec, "--dtype": dtype, "--quantize": quantize, "--variant": variant}
     flags |= {"--max-streams": str(max_streams) if max_streams else None, "--random-weights": random_weights}
+    flags["--workers"] = None if workers is None else str(workers)
     settings = command.Settings(
         parse_runs(runs, workload, streams, requests),
         serve={flag: value for flag, value in flags.items() if value is not None},

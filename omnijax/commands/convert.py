@@ -1,14 +1,15 @@
 """`omnijax convert`."""
 
+import functools
 import logging
 import os
-import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from omnijax.commands.flags import Codec, Variant
+from omnijax.process import deferred_signals
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +26,15 @@ def convert(
 
     from omnijax.convert import conversion
 
-    signals: list[int] = []
+    # From the first shard on there are files to clean up, which is safe only between shards.
+    signals = functools.cache(deferred_signals)
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
     bar = progress.Progress("Converting", *columns, console=console.Console(stderr=True))
     task = bar.add_task("")
 
     def show(done: int, total: int) -> None:
-        # From here on there are files to clean up, which is safe only between shards.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: signals.append(number))
-        if signals:
-            raise typer.Exit(128 + signals[0])
+        if signals():
+            raise typer.Exit(128 + signals()[0])
         if not bar.console.is_terminal and 10 * done // total > 10 * bar.tasks[task].completed // total:
             logger.info("Converted %d%% of %.1f MB", 100 * done // total, total / 1e6)
         bar.update(task, completed=done, total=total)

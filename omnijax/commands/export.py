@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from omnijax.commands.support import deferred_signals, progress_shown
+from omnijax.commands.support import progress_shown
+from omnijax.process import deferred_signals
 
 logger = logging.getLogger(__name__)
 

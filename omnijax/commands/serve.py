@@ -1,12 +1,12 @@
 """`omnijax serve`."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from omnijax.commands.flags import Codec, Dtype, Model, Quantize, RandomWeights, Variant, VoicesDir
+from omnijax.commands.support import require_extra
 from omnijax.errors import InputError
 
 
@@ -47,6 +47,10 @@ def serve(
     dtype: Dtype = None,
     quantize: Quantize = None,
     random_weights: RandomWeights = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=0, max=64, help="Processes that answer HTTP. By default up to 4 on a GPU, and 0 on a CPU."),
+    ] = None,
 ) -> None:
     """Serve OpenAI's speech API. Flags that name one thing of a list may be repeated."""
     from omnijax.serving.allow_list import AllowList
@@ -69,12 +73,13 @@ def serve(
         settings=settings,
     )
     if replicas or ray_address:
-        if importlib.util.find_spec("ray") is None:
-            raise InputError('--replicas needs Ray: pip install "omnijax[ray]", or in a clone pip install -e ".[ray]"')
+        if workers:
+            raise InputError("--workers cannot go with --replicas: Ray's proxy takes their place")
+        require_extra("ray")
         from omnijax.serving.cluster import serve_replicas
 
         serve_replicas(launch, replicas or 1, host, port, ray_address)
     else:
         from omnijax.serving.server import serve_one
 
-        serve_one(launch, host, port)
+        serve_one(launch, host, port, workers)

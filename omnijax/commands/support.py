@@ -1,18 +1,20 @@
-"""What the commands for research forks share: optional packages, a progress line, and stopping tidily."""
+"""What the commands share: a check for optional packages, and a progress line."""
 
 import contextlib
 import importlib.util
 import logging
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 
 from omnijax.errors import OmnijaxError
+from omnijax.process import deferred_signals
+
+__all__ = ["deferred_signals", "progress_shown", "require_extra"]
 
 logger = logging.getLogger(__name__)
 
-_EXTRAS = {"train": ("grain", "optax", "tensorboard"), "torch": ("torch", "transformers", "jiwer")}
+_EXTRAS = {"train": ("grain", "optax", "tensorboard"), "torch": ("torch", "transformers", "jiwer"), "ray": ("ray",)}
 _SECONDS_BETWEEN_LINES = 5
 
 
@@ -58,16 +60,3 @@ def progress_shown(label: str) -> Iterator[Callable[..., None]]:
             bar.stop()
         for handler, stream in zip(handlers, streams, strict=True):
             handler.setStream(stream)
-
-
-def deferred_signals() -> list[int]:
-    """From now on a first Ctrl-C or SIGTERM only goes into this list. A second ends the process."""
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        signal.signal(number, signal.SIG_DFL)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, note)
-    return received

@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 from omnijax.commands.flags import Codec, Dtype, Model
-from omnijax.commands.support import deferred_signals, progress_shown, require_extra
+from omnijax.commands.support import progress_shown, require_extra
 from omnijax.errors import InputError
+from omnijax.process import deferred_signals
 from omnijax.training.settings import TrainingSettings as Usual
 
 logger = logging.getLogger(__name__)

@@ -35,7 +35,7 @@ def talker_inputs(
     width = 4 * plan.context_pages
     pages = [span.stream.pages.tobytes().ljust(width, b"\0") for span in spans]
     rows = _packed(spans, [span.stream.request.rows for span in spans], (size, 1 + num_codebooks))
-    if any([span.stream.feed for span in spans]):
+    if any(span.stream.feed for span in spans):
         _feed_text(rows, spans)
     sampling = Sampling(frame_index=frame_index, **fields)
     return TalkerInputs(rows, Segments(slot, position, length), _table(pages, count, bytes(width)), sampling)

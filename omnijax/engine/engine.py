@@ -29,6 +29,23 @@ class _Queued(NamedTuple):
     audio: Result | None
 
 
+class Load(NamedTuple):
+    """How busy an engine is."""
+
+    requests: int  # running or waiting
+    running: int
+    capacity: int  # how many may run while someone is listening
+    slots: int
+    max_queue: int  # -1 for no limit
+    healthy: int
+
+    def check_room(self, *, streamed: bool = True) -> None:
+        """Raises if a new request would be refused."""
+        at_once = max(self.capacity, self.running) if streamed else self.slots
+        if 0 <= self.max_queue <= self.requests - at_once:
+            raise OverloadedError(f"the server is busy: {at_once} requests are running and {self.max_queue} wait")
+
+
 class Engine:
     """Takes requests from any thread. Its own thread lives only while there is work, so it needs no closing."""
 
@@ -49,12 +66,17 @@ class Engine:
         """Requests that are running or waiting."""
         return len(self._open)
 
+    @property
+    def load(self) -> Load:
+        """As it is now."""
+        scheduler, max_queue = self.scheduler, -1 if self.max_queue is None else self.max_queue
+        return Load(
+            len(self._open), len(scheduler.running), scheduler.capacity, self.plan.slots, max_queue, self.healthy
+        )
+
     def check_room(self, *, streamed: bool = True) -> None:
         """Raises if a new request would be refused."""
-        if self.max_queue is not None:
-            at_once = max(self.scheduler.capacity, len(self.scheduler.running)) if streamed else self.plan.slots
-            if len(self._open) >= at_once + self.max_queue:
-                raise OverloadedError(f"the server is busy: {at_once} requests are running and {self.max_queue} wait")
+        self.load.check_room(streamed=streamed)
 
     def submit(
         self, request: Request, sink: Sink, *, streamed: bool = True, follows: bool = False, speed: float = 1

@@ -195,10 +195,11 @@ def test_a_frame_with_a_mark_in_it_is_not_played(tts, monkeypatch):
     assert_within(audio, tts.codec.decode(result.frames), AUDIO_ATOL)
 
 
-def test_over_http_and_a_socket(tts):
+@pytest.mark.parametrize("linked", [False, True])
+def test_over_http_and_a_socket(tts, linked):
     talk_in_python = tts.conversation(CLIP, seed=1)
     want = [talk_in_python.speak(PARTS).audio, talk_in_python.speak(PARTS, "Why?", OTHER_CLIP).audio]
-    with serving(tts) as client:
+    with serving(tts, linked) as client:
         upload(client, "me", ref_text="A transcript, which this model has no use for.")
         assert_within(
             samples(speak(client, voice="me", **NATIVE)), tts.speak("Hello.", CLIP, seed=1, max_frames=10).audio, STEP

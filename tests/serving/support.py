@@ -11,9 +11,13 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
-from omnijax.serving.app import create_app
+from omnijax.serving.app import app_of, create_app
 from omnijax.serving.server import Server
+from omnijax.serving.service import Service
 from omnijax.serving.settings import Settings
+from omnijax.serving.workers.hub import Hub
+from omnijax.serving.workers.link import Link
+from omnijax.serving.workers.remote import RemoteEngine, WorkerService, remote_tts
 from tests.helpers import noise, wav_bytes
 
 NATIVE = {"response_format": "pcm", "sample_rate": 48000, "channels": 2}
@@ -29,11 +33,44 @@ CLIP, OTHER_CLIP = (wav_bytes(noise(seed, 1, 24000), 24000) for seed in (0, 1))
 CLIP_URL = data_url(CLIP)
 
 
+class _Live:
+    """Follows `tts`, as tests change it."""
+
+    def __init__(self, tts):
+        self._tts = tts
+
+    def __getitem__(self, fields):
+        return self._tts.engine.load[fields]
+
+    def __iter__(self):
+        return iter(self._tts.speakers.store)
+
+    def __getattr__(self, name):
+        return getattr(self._tts.speakers.store, name)
+
+
 @contextlib.contextmanager
-def serving(tts, **settings):
+def _linked_app(tts, settings):
+    """A worker's routes and its hub, both in this process."""
+    ends = socket.socketpair()
+    near, far = map(Link, ends)
+    near.start(engine := RemoteEngine(near, _Live(tts), tts.codec.model.format), lambda: None)
+    far.start(hub := Hub(books := Service(tts, (), settings), far, lambda: None), hub.cancel_all)
+    remote = remote_tts(tts.name, tts.model, tts.requests, engine)
+    remote.speakers.store = _Live(tts)
+    with ends[0], ends[1]:
+        app = app_of(WorkerService(near, remote, (), settings))
+        app.state.service.outcomes = books.outcomes
+        yield app
+        ends[0].shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def serving(tts, linked=False, **fields):
     """An HTTP client, with the server in `client.server` and its service in `client.service`."""
-    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
-        app = create_app(tts, settings=Settings(**settings))
+    settings = Settings(**fields)
+    making = _linked_app(tts, settings) if linked else contextlib.nullcontext(create_app(tts, settings=settings))
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener, making as app:
         server = Server(app)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -16,7 +16,7 @@ import schemathesis
 from omnijax.engine.scheduler import Stream
 from omnijax.serving.jobs import Job
 from tests.helpers import compilations, eventually, is_idle
-from tests.serving.support import CLIP_URL, body, metric, of_type, post, raw_request, speak, talking, upload
+from tests.serving.support import CLIP_URL, body, metric, of_type, post, raw_request, serving, speak, talking, upload
 
 POSTS = ["POST /v1/audio/speech", "POST /v1/audio/speech/batch", "POST /v1/audio/voices"]
 NAMED = ["DELETE /v1/audio/voices/{name}", "GET /v1/audio/speech/{request_id}"]  # Any name is valid.
@@ -67,10 +67,17 @@ def one_request(client, seed):
 
 def live(kind):
     gc.collect()
-    return sum(type(thing) is kind for thing in gc.get_objects())
+    return sum(issubclass(type(thing), kind) for thing in gc.get_objects())
 
 
-def test_2000_mixed_requests_leak_nothing(client, tts, caplog, monkeypatch):
+@pytest.fixture(params=["one process", "worker and hub"])
+def either(request, tts):
+    with serving(tts, linked=request.param != "one process") as client:
+        yield client
+
+
+def test_2000_mixed_requests_leak_nothing(either, tts, caplog, monkeypatch):
+    client = either
     # uvicorn holds on to a connection that was reset until its keep-alive ends.
     monkeypatch.setattr(client.server.config, "timeout_keep_alive", 3)
     upload(client, "me")

@@ -1,0 +1,36 @@
+"""Settings of the whole process, for the programs that own one."""
+
+import contextlib
+import logging
+import signal
+
+
+def log_to_stderr() -> None:
+    """The package's messages, as bare lines."""
+    package_logger = logging.getLogger("omnijax")
+    package_logger.addHandler(logging.StreamHandler())
+    package_logger.setLevel(logging.INFO)
+    package_logger.propagate = False
+
+
+def allow_open_files(wanted: int) -> None:
+    """Raises the limit, which is often 1,024 or less, as far towards `wanted` as the system lets it."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def deferred_signals() -> list[int]:
+    """From now on a first Ctrl-C or SIGTERM only goes into this list. A second ends the process."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, note)
+    return received
