@@ -1,6 +1,7 @@
 """The Local talker (MOSS-TTS-Local-Transformer-v1.5): a Qwen3 backbone, and a depth transformer for each frame."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -49,6 +50,11 @@ class DepthPass(NamedTuple):
     stop_logits: jax.Array  # [streams, 2]: go on, stop
 
 
+def look_up(tables: jax.Array, codes: jax.Array) -> jax.Array:
+    """Tables [Q, entries, width] at codes [rows, Q]."""
+    return tables[jnp.arange(len(tables)), codes]
+
+
 class LocalTalker(TalkerModel):
     """Draws the stop decision and then the codes of a frame, one after another."""
 
@@ -64,9 +70,9 @@ class LocalTalker(TalkerModel):
         self.depth = DepthTransformer(config.depth, init)
         self.stop_head = Linear(width, 2, init)
 
-    def embed(self, rows: jax.Array) -> jax.Array:
+    def embed(self, rows: jax.Array, look_up: Callable[[jax.Array, jax.Array], jax.Array] = look_up) -> jax.Array:
         codes = rows[:, 1:]
-        audio = self.audio_tables[...][jnp.arange(self.num_codebooks), codes]
+        audio = look_up(self.audio_tables[...], codes)
         audio = jnp.where((codes != self.config.tokens.audio_pad)[..., None], audio, 0)
         return self.text_table[...][rows[:, 0]] + audio.sum(axis=1, dtype=jnp.float32)
 

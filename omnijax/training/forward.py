@@ -50,6 +50,8 @@ def run_layers(
     ) -> tuple[jax.Array, ...]:
         heads = (rotate(query, *angles), rotate(key, *angles), value)
         query, key, value = (h.astype(value.dtype).reshape(*shape[:2], *h.shape[1:]) for h in heads)
+        # Given groups of heads, XLA transposes their scores, which costs more than these copies.
+        key, value = (jnp.repeat(h, config.heads // config.kv_heads, axis=2) for h in (key, value))
         allowed = None if mask is None else mask[:, None]
         attended = jax.nn.dot_product_attention(query, key, value, mask=allowed, is_causal=True)
         return attended.reshape(-1, *attended.shape[2:]), cache

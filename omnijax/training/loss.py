@@ -1,13 +1,14 @@
 """The Local talker's loss, as the authors define it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from omnijax.models.local import LocalTalker
+from omnijax.models.local import LocalTalker, look_up
 from omnijax.pallas_kernels import use_implementation
 from omnijax.training.forward import Adapter, Mode, run_layers
 
@@ -47,13 +48,16 @@ def totals(model: LocalTalker, batch: Batch, adapters: Mapping[str, Mapping[str,
     stops, codes = labels[:, 0] == tokens.audio_end, jnp.maximum(labels[:, 1:], 0)
     counted = jnp.column_stack([stops | (labels[:, 0] == tokens.assistant_slot), labels[:, 1:] != IGNORED])
 
+    precision = "highest" if dtype == jnp.float32 else None
+    lookup = functools.partial(_look_up, precision)
+
     # The kernels have no gradients.
-    with use_implementation("reference"), jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
-        x = model.embed(batch.rows.reshape(-1, channels)).reshape(*batch.examples.shape, -1)
+    with use_implementation("reference"), jax.default_matmul_precision(precision):
+        x = model.embed(batch.rows.reshape(-1, channels), lookup).reshape(*batch.examples.shape, -1)
         mask = batch.examples[:, :, None] == batch.examples[:, None, :]
         hidden = run_layers(model.backbone, x, batch.positions, mask, adapters.get("backbone", {}), mode)
 
-        earlier = jnp.where(counted[:, 1:-1, None], tables[jnp.arange(channels - 2), codes[:, :-1]], 0)
+        earlier = jnp.where(counted[:, 1:-1, None], lookup(tables[:-1], codes[:, :-1]), 0)
         inputs = jnp.concatenate([hidden.reshape(len(labels), 1, -1), earlier], axis=1)
         depth_mode = dataclasses.replace(mode, dropout=0)
         outputs = run_layers(model.depth, inputs, jnp.arange(channels - 1), None, adapters.get("depth", {}), depth_mode)
@@ -63,6 +67,21 @@ def totals(model: LocalTalker, batch: Batch, adapters: Mapping[str, Mapping[str,
         stop_entropy = _cross_entropy(model.stop_head(outputs[:, 0], jnp.float32), stops)
     entropy = jnp.column_stack([stop_entropy, _cross_entropy(logits, codes.T).T])
     return Totals(jnp.where(counted, entropy, 0).sum(axis=0), counted.sum(axis=0))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _look_up(precision: str | None, tables: jax.Array, codes: jax.Array) -> jax.Array:
+    """Its gradient is a matrix product. To scatter in a fixed order, XLA would sort every element of every row."""
+    return look_up(tables, codes)
+
+
+def _tables_gradient(precision: str | None, kept: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple:
+    tables, codes = kept
+    chosen = jax.nn.one_hot(codes.T, tables.shape[1], dtype=gradient.dtype)
+    return jnp.einsum("qrk,rqw->qkw", chosen, gradient, precision=precision), None
+
+
+_look_up.defvjp(lambda _, tables, codes: (look_up(tables, codes), (tables, codes)), _tables_gradient)
 
 
 @jax.checkpoint
