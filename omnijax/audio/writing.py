@@ -1,7 +1,6 @@
 """Encodes one response or file, a piece at a time. One resampler, stretcher and encoder last through all of it."""
 
 import contextlib
-import fractions
 import io
 import os
 import struct
@@ -11,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from omnijax.audio.av_frames import Frames, layout_name
 from omnijax.audio.formats import (
     MEDIA_TYPES,
     MP3_RATES,
@@ -22,6 +22,7 @@ from omnijax.audio.formats import (
 )
 from omnijax.audio.reading import remix, to_float
 from omnijax.audio.resampling import Resampler
+from omnijax.audio.stretching import Stretcher
 from omnijax.files import replacing
 
 __all__ = [
@@ -59,7 +60,7 @@ class Writer:
         self._resampler = None
         if source.sample_rate != target.sample_rate:
             self._resampler = Resampler(source.sample_rate, target.sample_rate, target.channels)
-        self._stretcher = _Stretcher(target, speed) if speed != 1 else None
+        self._stretcher = Stretcher(target, speed) if speed != 1 else None
         file: Any = into or (_Pipe() if streamed else io.BytesIO())
         self._file = file
         self._lock = threading.Lock()
@@ -160,9 +161,9 @@ class _Compressed:
         self._container = av.open(file, "w", muxer, options={"flush_packets": "1", "fflags": "+bitexact", **options})
         bit_rate = min(bits_per_channel * layout.channels, 4 * layout.sample_rate)
         self._stream: Any = self._container.add_stream(
-            codec, layout.sample_rate, layout=_layout_name(layout), bit_rate=bit_rate
+            codec, layout.sample_rate, layout=layout_name(layout), bit_rate=bit_rate
         )
-        self._frames = _Frames(layout)
+        self._frames = Frames(layout)
 
     def write(self, pcm: np.ndarray, last: bool) -> None:
         if len(pcm):
@@ -176,60 +177,3 @@ class _Compressed:
         """Left to the garbage collector, it would write to a closed file, and PyAV would raise that in a later call."""
         with contextlib.suppress(Exception):
             self._container.close()
-
-
-class _Stretcher:
-    """Changes the speed and keeps the pitch. N samples become N / speed."""
-
-    def __init__(self, layout: Layout, speed: float) -> None:
-        import av.filter
-
-        self._layout, self._speed, self._frames, self._produced = layout, speed, _Frames(layout), 0
-        self._graph = av.filter.Graph()
-        source = self._graph.add_abuffer(
-            sample_rate=layout.sample_rate,
-            format="s16",
-            layout=_layout_name(layout),
-            time_base=fractions.Fraction(1, layout.sample_rate),
-        )
-        # One filter cannot go below 0.5, and above 2 it skips samples.
-        factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
-        filters = [self._graph.add("atempo", f"{factor:.9f}") for factor in factors]
-        self._graph.link_nodes(source, *filters, self._graph.add("abuffersink")).configure()
-
-    def push(self, pcm: np.ndarray, last: bool) -> np.ndarray:
-        channels, wanted = self._layout.channels, round((self._frames.samples + len(pcm)) / self._speed)
-        if last:  # The filter loses its last window, which had better be silence.
-            pcm = np.pad(pcm, ((0, self._layout.sample_rate // 2), (0, 0)))
-        pieces = [np.zeros((0, channels), np.int16)]
-        step = self._layout.sample_rate // 25  # The filter holds back as much as it is given at once.
-        for start in range(0, len(pcm), step):
-            self._graph.push(self._frames.next(pcm[start : start + step]))
-        if last:
-            self._graph.push(None)
-        with contextlib.suppress(BlockingIOError, EOFError):
-            while True:
-                frame: Any = self._graph.pull()
-                pieces.append(frame.to_ndarray().reshape(-1, channels))
-        stretched = np.concatenate(pieces)[: max(wanted - self._produced, 0) if last else None]
-        self._produced += len(stretched)
-        return stretched
-
-
-class _Frames:
-    """Makes FFmpeg's frames, one following another."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self.samples = layout, 0
-
-    def next(self, pcm: np.ndarray) -> Any:
-        import av
-
-        frame = av.AudioFrame.from_ndarray(np.array(pcm, order="C").reshape(1, -1), "s16", _layout_name(self._layout))
-        frame.sample_rate, frame.pts = self._layout.sample_rate, self.samples
-        self.samples += len(pcm)
-        return frame
-
-
-def _layout_name(layout: Layout) -> str:
-    return "mono" if layout.channels == 1 else "stereo"

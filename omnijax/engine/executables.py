@@ -9,13 +9,13 @@ import importlib.metadata
 import logging
 import os
 import pickle
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
 
+from omnijax.files import replacing
 from omnijax.pallas_kernels.dispatch import current_implementation
 
 logger = logging.getLogger(__name__)
@@ -69,9 +69,8 @@ def save(path: Path | None, compiled: jax.stages.Compiled) -> None:
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (partial := Path(scratch) / path.name).write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
-            partial.replace(path)
+        with replacing(path) as file:
+            pickle.dump(serialize_executable.serialize(compiled), file)
     except Exception as error:  # A full disk, or a program that JAX cannot serialise, only makes starts slower.
         logger.warning("A compiled program could not be kept in %s: %s", path.parent, error)
 

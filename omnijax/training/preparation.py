@@ -8,11 +8,9 @@ import concurrent.futures
 import contextlib
 import hashlib
 import logging
-import os
-import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +18,10 @@ from omnijax import runtime
 from omnijax.audio.reading import decode_clip, prepare_reference
 from omnijax.convert.families import checked_table
 from omnijax.errors import CheckpointError, InputError
+from omnijax.files import replacing
 from omnijax.models.interfaces import CodecFormat
 from omnijax.training.base import fingerprint, open_base
+from omnijax.training.clip_cache import ClipCache, cache_path, open_cache
 from omnijax.training.encoding import encode_all
 from omnijax.training.manifest import Entry, read_manifest
 from omnijax.training.records import FORMAT_VERSION, Sound, parse_record, prepared_line
@@ -55,7 +55,7 @@ def prepare(
     precision = runtime.resolve_dtype(dtype)
     if not (entries := list(read_manifest(manifest, encoding))):
         raise InputError(f"{manifest} holds no records")
-    if output.exists() and not _cache_path(output).exists():
+    if output.exists() and not cache_path(output).exists():
         raise _taken(output)
     base = open_base(model, codec)
     talker, codec_files = base.table.abstract("float32"), base.open_codec()
@@ -74,7 +74,7 @@ def prepare(
             good.append((entry, [_located(sound, entry.folder) for sound in (record.speech, *record.references)]))
     paths = list(dict.fromkeys(sound for _, sounds in good for sound in sounds if isinstance(sound, Path)))
 
-    with _open_cache(output) as cache:
+    with open_cache(output) as cache:
         if output.exists() and not (output.is_file() and cache.has(_digest(output))):
             raise _taken(output)
         clips = _Clips(cache, sizes, f"{FORMAT_VERSION} {fingerprint(codec_files)} {precision}")
@@ -101,29 +101,10 @@ def prepare(
     return Prepared(len(lengths), sum(lengths), encoded, len(entries) - len(lengths))
 
 
-class _Cache:
-    """Codes by their key, and with no value the digests of the outputs that were written from them."""
-
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # One run at a time writes an output.
-        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-        connection.execute("CREATE TABLE IF NOT EXISTS cache (key TEXT PRIMARY KEY, value BLOB)")
-
-    def get(self, key: str) -> Any:
-        return next(self._connection.execute("SELECT value FROM cache WHERE key = ?", (key,)), [None])[0]
-
-    def has(self, key: str) -> bool:
-        return self.get(key) is not None
-
-    def put(self, key: str, value: bytes) -> None:
-        self._connection.execute("INSERT OR REPLACE INTO cache VALUES (?, ?)", (key, value))
-
-
 class _Clips:
     """Clips by their path. One that cannot be used is an error only when its codes are asked for."""
 
-    def __init__(self, cache: _Cache, sizes: CodecFormat, salt: str) -> None:
+    def __init__(self, cache: ClipCache, sizes: CodecFormat, salt: str) -> None:
         self._cache, self._sizes, self._salt = cache, sizes, salt
         self._keys: dict[Path, str] = {}
         self.faults: dict[str, str] = {}
@@ -164,18 +145,6 @@ class _Clips:
 
 
 @contextlib.contextmanager
-def _open_cache(output: Path) -> Iterator[_Cache]:
-    output.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with contextlib.closing(sqlite3.connect(_cache_path(output), timeout=0, isolation_level=None)) as connection:
-            yield _Cache(connection)
-    except sqlite3.Error as error:
-        busy = error.sqlite_errorcode == sqlite3.SQLITE_BUSY
-        advice = "another run is writing the same output" if busy else "if it is damaged, delete it"
-        raise InputError(f"cannot use {_cache_path(output)} ({error}): {advice}") from None
-
-
-@contextlib.contextmanager
 def _logging_faults(entry: Entry) -> Iterator[None]:
     try:
         yield
@@ -183,23 +152,17 @@ def _logging_faults(entry: Entry) -> Iterator[None]:
         logger.warning("%s: %s", entry.where, error)
 
 
-def _replace(output: Path, lines: Iterator[bytes], cache: _Cache) -> None:
-    draft = output.with_name(f".{output.name}.incomplete")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(lines)
-        cache.put(_digest(draft), b"")
-        os.replace(draft, output)
-    finally:
-        draft.unlink(missing_ok=True)
+def _replace(output: Path, lines: Iterator[bytes], cache: ClipCache) -> None:
+    hashed = hashlib.sha256()
+    with replacing(output) as file:
+        for line in lines:
+            file.write(line)
+            hashed.update(line)
+        cache.put(hashed.hexdigest(), b"")
 
 
 def _located(sound: Sound, folder: Path) -> Path | np.ndarray:
     return find_clip(sound, folder) if isinstance(sound, str) else sound
-
-
-def _cache_path(output: Path) -> Path:
-    return output.parent / f"{output.name}.cache"
 
 
 def _digest(path: Path) -> str:

@@ -25,6 +25,7 @@ from omnijax.convert.settings import Settings
 from omnijax.convert.store import MANIFEST, is_store, write_store
 from omnijax.convert.unloading import tensor_reader
 from omnijax.errors import CheckpointError, InputError
+from omnijax.files import replacing
 from omnijax.training.base import Base, fingerprint, open_base
 from omnijax.training.settings import MAY_CHANGE, TrainingSettings, flag
 from omnijax.training.weights import load_on_host, merged, weight_shapes
@@ -67,7 +68,7 @@ class RunFolder:
         """Refuses a folder that holds anything but a run."""
         if self.path.exists() and not self.description():
             own = (".lock", f".{DESCRIPTION}")
-            if not self.path.is_dir() or any(path.name not in own for path in self.path.iterdir()):
+            if not self.path.is_dir() or any(not path.name.startswith(own) for path in self.path.iterdir()):
                 raise InputError(f"{self.path} exists and is not a training run; choose a new or empty folder")
 
     def check_resumable(self, wanted: Description) -> None:
@@ -97,9 +98,9 @@ class RunFolder:
 
     def describe(self, description: Description) -> None:
         """Writes the description."""
-        draft = self.path / f".{DESCRIPTION}"
-        draft.write_text(json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(description)}, indent=1) + "\n")
-        os.replace(draft, self.path / DESCRIPTION)
+        text = json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(description)}, indent=1)
+        with replacing(self.path / DESCRIPTION) as file:
+            file.write(f"{text}\n".encode())
 
     def saved_steps(self) -> list[int]:
         """Those with a complete checkpoint, in order."""

@@ -1,0 +1,45 @@
+"""The SQLite file beside `omnijax prepare`'s output, which lets a run resume."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omnijax.errors import InputError
+from omnijax.training.records import FORMAT_VERSION
+
+
+class ClipCache:
+    """Codes by their key, and with no value the digests of the outputs that were written from them."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # One run at a time writes an output.
+        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        connection.execute("CREATE TABLE IF NOT EXISTS cache (key TEXT PRIMARY KEY, value BLOB)")
+
+    def get(self, key: str) -> Any:
+        return next(self._connection.execute("SELECT value FROM cache WHERE key = ?", (key,)), [None])[0]
+
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def put(self, key: str, value: bytes) -> None:
+        self._connection.execute("INSERT OR REPLACE INTO cache VALUES (?, ?)", (key, value))
+
+
+@contextlib.contextmanager
+def open_cache(output: Path) -> Iterator[ClipCache]:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with contextlib.closing(sqlite3.connect(cache_path(output), timeout=0, isolation_level=None)) as connection:
+            yield ClipCache(connection)
+    except sqlite3.Error as error:
+        busy = error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+        advice = "another run is writing the same output" if busy else "if it is damaged, delete it"
+        raise InputError(f"cannot use {cache_path(output)} ({error}): {advice}") from None
+
+
+def cache_path(output: Path) -> Path:
+    return output.parent / f"{output.name}.cache"
