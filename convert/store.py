@@ -1,6 +1,6 @@
 """The converted format: a lossless, self-contained copy of a talker and its codec, with the tensors in Orbax.
 
-docs/checkpoints.md describes the layout. Whatever version a release wrote, every later release must open.
+docs/models.md describes the layout. Whatever version a release wrote, every later release must open.
 """
 
 import concurrent.futures
