@@ -75,6 +75,9 @@ def _ring_attention(
 
         return result, ring_write_kernel(qkv, keys, cache, layer, rows, implementation)
     slot = jnp.where(rows.valid & (rows.remaining < ring_rows), rows.slot, slots)
+    if implementation == "reference" and runs_on_a_cpu():
+        # jax 0.10 drops the barrier on a CPU. A write that depends on the result has to wait for it all the same.
+        slot = jnp.where(jnp.isnan(result[:, 0, 0]), slots, slot)
     return result, cache.at[layer, slot, rows.position % ring_rows].set(fresh, mode="drop")
 
 

@@ -18,10 +18,23 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
         listener = _new_socket(family, kind, protocol)
         listener.bind(address)
     except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port") from None
+        raise _taken(host, port, error) from None
     if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
         logger.warning("Anyone who can reach this address can use the server and its voices; see --api-key")
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    """Another server that was loading at the same time may have come first."""
+    try:
+        listener.listen(2048)
+    except OSError as error:
+        host, port, *_ = listener.getsockname()
+        raise _taken(host, port, error) from None
+
+
+def _taken(host: str, port: int, error: OSError) -> InputError:
+    return InputError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port")
 
 
 def twin_of(listener: socket.socket) -> socket.socket:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from omnijax.audio.writing import Writer
+from omnijax.errors import OverloadedError
 from omnijax.narration import Event, Narration, Spoken, Tally
 from omnijax.serving.metrics import Summary
 from omnijax.serving.service import Order, Service
@@ -80,11 +81,16 @@ class Job:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self._ended |= self.was_refused(error)  # That is logged and counted as the 429 that it becomes.
         self.abort("error" if isinstance(error, Exception) and error is self.feed.error else self.abort_reason)
         if self._owns_feed:
             self.feed.narration.cancel()
         if self._writer and not (self._writer.is_trivial and self._file is None):
             self._service.replies.submit(_close, self._writer, self._file)  # A thread may still be writing.
+
+    def was_refused(self, error: BaseException | None) -> bool:
+        """Whether `error` means that the text never got a slot, and may be sent again."""
+        return isinstance(error, OverloadedError) and not self.tally.num_samples
 
     @property
     def elapsed_s(self) -> float:

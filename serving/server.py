@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 
-from omnijax.serving.address import bind, url_of
+from omnijax.serving.address import bind, listen, url_of
 from omnijax.serving.draining import Server
 from omnijax.serving.launch import ready_app
 from omnijax.serving.settings import Launch
@@ -40,6 +40,6 @@ def serve_one(launch: Launch, host: str, port: int, workers: int | None = 0) -> 
     started = time.monotonic()
     with bind(host, port, launch.settings) as listener, contextlib.closing(Workers(launch, listener, workers)) as pool:
         url, app = url_of(host, listener.getsockname()[1]), ready_app(launch, pool.spawn)
-        pool.listen(app.state.service) if pool.processes else listener.listen(2048)
+        pool.listen(app.state.service) if pool.processes else listen(listener)
         logger.info("Ready in %.1f s on %s", time.monotonic() - started, url)
         pool.serve() if pool.processes else Server(app).run([listener])

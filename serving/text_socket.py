@@ -266,7 +266,8 @@ class TextSession(Session):
                 await self._send_audio(job)
         except Exception as error:
             job.feed.fail(error)
-            partial = {"partial_audio": True, "action": "discard"} if job.size else {}
+            partial: dict[str, Any] = {"partial_audio": True, "action": "discard"} if job.size else {}
+            partial |= {"text": unit.text} if job.was_refused(error) else {}
             await self.send("error", **_error_fields(self.service.failed(job.id, error)), **partial)
             await self.send("audio.done", **unit.place, total_bytes=job.size, error=True)
         else:

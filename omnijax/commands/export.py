@@ -33,6 +33,7 @@ def export(
     check_destination(dest)
     if step or (part != "codec" and run.model_is_behind()):
         parts = {"talker": run.talker(step)}
+        logger.info("Exporting the checkpoint of step %d", step or run.saved_steps()[-1])
     else:
         parts = (open_model if part == "codec" else open_source)(source, every_file=True)
     checkpoint = part_of(parts, part or ("talker" if "talker" in parts else "codec"), source)

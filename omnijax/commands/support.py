@@ -21,7 +21,8 @@ _SECONDS_BETWEEN_LINES = 5
 def require_extra(extra: str, *, without: str = "") -> None:
     """Says what to install, before a long wait or a traceback."""
     if missing := [name for name in _EXTRAS[extra] if name != without and not importlib.util.find_spec(name)]:
-        raise OmnijaxError(f"this command needs {' and '.join(missing)}: pip install 'omnijax[{extra}]'")
+        advice = f"pip install 'omnijax[{extra}]', or in a clone pip install -e '.[{extra}]'"
+        raise OmnijaxError(f"this command needs {' and '.join(missing)}: {advice}")
 
 
 @contextlib.contextmanager

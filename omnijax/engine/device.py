@@ -1,5 +1,6 @@
 """Owns the device state, and queues steps on it without waiting for them."""
 
+import bisect
 import functools
 import logging
 import time
@@ -106,6 +107,9 @@ class Device:
             rows, frames = min(streams, plan.row_buckets[-1]), min(_TYPICAL_CHUNK * streams, plan.frame_buckets[-1])
             talker_s, codec_s = seconds(self.run_talker, rows, rows), seconds(self.run_codec, frames)
             step_s.append(talker_s * streams / rows + codec_s * streams / frames)
+        if not runtime.on_gpu():  # A CPU pays for a bucket's padding, so five streams cost what eight do.
+            step_s = [step_s[bisect.bisect_left(counts, streams + 1)] for streams in range(plan.slots)]
+            counts = list(range(1, plan.slots + 1))
         return Pace(counts, step_s, self.frame_s or 0)
 
     def run_talker(self, spans: Sequence[Span], at_least: int = 0, streams: int = 0) -> Result:

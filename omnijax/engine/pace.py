@@ -7,6 +7,7 @@ import numpy as np
 
 _BUSY_SHARE = 0.8  # of a frame's duration, that a step may take on average
 _HALF_LIFE_S = 2.0
+_FIRST_SCALE = 1.5  # A stream that has been let in stays, so the first guess allows for prompts and short chunks.
 _LONGEST_STEP_S = 1.0  # A longer one is a pause of the whole process, and says nothing about the load.
 
 
@@ -21,7 +22,7 @@ class Pace:
         costs = np.interp(np.arange(streams[-1]) + 1, streams, np.maximum.accumulate(step_s))
         self._costs_s: list[float] = costs.tolist()
         self._budget_s = _BUSY_SHARE * frame_s
-        self._taken_s = self._expected_s = _HALF_LIFE_S
+        self._taken_s, self._expected_s = _HALF_LIFE_S, _HALF_LIFE_S / _FIRST_SCALE
 
     @property
     def capacity(self) -> int:

@@ -15,7 +15,7 @@ from omnijax import process, runtime
 from omnijax.api import TextToSpeech
 from omnijax.engine.engine import Load
 from omnijax.errors import OmnijaxError
-from omnijax.serving.address import twin_of
+from omnijax.serving.address import listen, twin_of
 from omnijax.serving.draining import STOPPING, log_peak_memory
 from omnijax.serving.service import Service
 from omnijax.serving.settings import Launch
@@ -63,7 +63,7 @@ class Workers:
         self._publish()
         sys.setswitchinterval(0.001)  # The other threads here only pass messages on, and in batches if they wait.
         # The twins would share the port with another server's, so this is the last moment to find it taken.
-        self._listener.listen()
+        listen(self._listener)
         self._listener.close()
         for end in self._ends:
             self._links.append(link := Link(end))
@@ -86,6 +86,7 @@ class Workers:
             self._publish()
             time.sleep(_PUBLISH_EVERY_S)
         log_peak_memory()
+        _check(each for each in self.processes if each.exitcode)
 
     def close(self) -> None:
         """Ends those that are left."""
@@ -95,14 +96,17 @@ class Workers:
 
     def _watch(self) -> None:
         """A worker's end is the server's, as it would be in one process."""
-        for each in self.processes:
-            if not each.is_alive():
-                raise OmnijaxError(f"the HTTP worker {each.pid} ended with status {each.exitcode}")
+        _check(each for each in self.processes if not each.is_alive())
         self._publish()
         time.sleep(_PUBLISH_EVERY_S)
 
     def _publish(self) -> None:
         self._load[:] = self._engine.load
+
+
+def _check(failed: Iterator[multiprocessing.process.BaseProcess]) -> None:
+    if first := next(failed, None):
+        raise OmnijaxError(f"the HTTP worker {first.pid} ended with status {first.exitcode}")
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ def backend(request, capfd):
         yield request.param
         return
     if not JAX_HAS_KERNELS:
-        pytest.skip("this jax is too old for the kernels")
+        pytest.skip("the kernels need a newer jax, and so Python 3.12")
     if jax.default_backend() != "cpu":
         pytest.skip("the interpreter is for machines without a GPU")
     from jax.experimental.pallas import mosaic_gpu as plgpu

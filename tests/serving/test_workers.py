@@ -24,6 +24,7 @@ from tests.serving.support import (
     data_url,
     error_of,
     metric,
+    of_type,
     raw_request,
     serving,
     speak,
@@ -89,6 +90,21 @@ def test_they_share_one_queue_and_hanging_up_frees_it(two):
         assert metric(two, "num_requests_running") <= 4
     eventually(lambda: not metric(two, "num_requests_running") + metric(two, "num_requests_waiting"))
     eventually(lambda: speak(two).is_success)
+    assert not metric(two, "speech_stream_aborted_total", reason="error")
+
+
+def test_a_refusal_that_comes_from_the_hub_gives_a_socket_its_text_back(tts, gate, monkeypatch):
+    monkeypatch.setattr("omnijax.serving.workers.remote.RemoteEngine.check_room", lambda *_, **__: None)
+    with serving(tts, linked=True) as client, contextlib.ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(raw_request(client, body()))
+        eventually(lambda: tts.engine.num_requests == 8)
+        assert speak(client).status_code == 429
+        with talking(client, config={}) as talk:
+            (error,) = of_type(talk.say("Hello."), "error")
+        assert (error["code"], error["text"]) == ("overloaded", "Hello.")
+        assert metric(client, "requests_failed_total", reason="overloaded") == 2
+        assert not metric(client, "speech_stream_aborted_total", reason="error")
 
 
 def test_the_port_is_not_shared_with_another_server(two):
