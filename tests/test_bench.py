@@ -341,6 +341,19 @@ def test_a_mistake_is_one_line(arguments, message):
     assert (result.returncode, message in line, server.seen) == (1, True, []), line
 
 
+def test_a_signal_sets_the_status_even_if_the_loop_cannot_close(bench, monkeypatch):
+    def interrupted(*_):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            raise RuntimeError("Cannot close a running event loop")
+
+    monkeypatch.setattr("omnijax.bench.load.Load._closed_loop", interrupted)
+    with mock() as server, pytest.raises(SystemExit) as ended:
+        bench(server)
+    assert ended.value.code == 128 + signal.SIGTERM
+
+
 def test_it_starts_a_server_and_stops_it_when_interrupted(tiny, tmp_path):
     path = tmp_path / "results.json"
     flags = "--max-streams 2 --references 2 --runs standard:2:4,continuation:1:1,uncached:1:1,long:1:1000"

@@ -172,8 +172,10 @@ def _print_summary(results: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def _exit_on_signals() -> Iterator[None]:
     """Turns a signal to end into SystemExit, so that the server is stopped on the way out."""
+    received: list[int] = []
 
     def leave(number: int, frame: object) -> None:
+        received.append(number)
         try:
             # Raised here, inside one of the parser's or the loop's callbacks, the exception could be swallowed.
             asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + number)
@@ -187,3 +189,5 @@ def _exit_on_signals() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        if received:  # An exit that interrupts uvloop as it starts is replaced by an error from closing the loop.
+            sys.exit(128 + received[0])
