@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
 from omnijax.errors import InputError
@@ -49,6 +50,12 @@ def enable_compilation_cache() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def disable_compilation_cache() -> None:
+    """Compiles every program from now on, whoever has set up JAX's cache."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX reads that setting only at its first compilation.
 
 
 def claim_free_gpu_memory() -> None:

@@ -61,7 +61,11 @@ def train(
         model = os.path.abspath(model)
     if Path(model).resolve().is_relative_to(folder.path.resolve()):
         raise InputError(f"{output} cannot be both the model and the output; to resume, repeat the first command")
-    runtime.enable_compilation_cache()
+    if jax.process_count() == 1:
+        runtime.enable_compilation_cache()
+    else:
+        # Only process 0 fills JAX's cache. A step that it loads from there can wait for ever for one that was compiled.
+        runtime.disable_compilation_cache()
     with _opened(model, codec) as base, contextlib.ExitStack() as stack:
         if not (base.talker.tensors or settings.from_scratch):
             raise CheckpointError(f"{model} has no weights; add --from-scratch to train a new model of its sizes")

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -128,19 +129,24 @@ def test_four_devices_match_one(run, tiny, records, tmp_path):
     assert_same_model(tmp_path, run, SHARDED_ATOL)
 
 
-def test_two_processes_match_one_device(run, tiny, records, tmp_path):
+def test_two_processes_match_one_device_and_cache_no_step(run, tiny, records, tmp_path, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2", "--process-id"]
     command = [sys.executable, "-m", "omnijax", "train", records, tmp_path, "-m", tiny, *FLAGS, *cluster]
-    options = {"cwd": ROOT, "env": on_cpus(1), "stderr": subprocess.PIPE, "text": True}
+    cache = tmp_path_factory.mktemp("cache")
+    env = on_cpus(1) | {"JAX_COMPILATION_CACHE_DIR": str(cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    options = {"cwd": ROOT, "env": env, "stderr": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([*command, number], **options) for number in "01"]
-    try:
-        logs = [process.communicate(timeout=300)[1] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            logs = list(pool.map(lambda process: process.communicate(timeout=300)[1], processes))
+        finally:
+            for process in processes:
+                process.kill()
     assert [process.returncode for process in processes] == [0, 0], logs
     assert "2 x cpu" in logs[0]
+    # The next run would hang, with process 0 loading a step that process 1 compiles.
+    assert [*cache.glob("*train*"), *cache.glob("*totals*")] == []
     assert_same_model(tmp_path, run, SHARDED_ATOL)
     assert scalars(tmp_path, "validation/loss") == pytest.approx(scalars(run, "validation/loss"), abs=1e-4)
 
