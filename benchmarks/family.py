@@ -22,6 +22,8 @@ from omnijax.bench.clips import reference_url
 # The random models' tokenizer has a token for each word and mark: eleven, and then the part with the twelfth.
 _EARLY, _TWELFTH = "one two three four five six seven eight nine ten, ", "twelfth. "
 _TRIES = 20
+# These take a description, and no reference.
+_DESCRIBED = {"sound-effect": "ambient_sound=Rain on a tin roof.", "voice-generator": "instructions=A calm, low voice."}
 
 
 def live_first_audio_ms(port: int, settle_s: float = 0.1) -> list[float]:
@@ -52,7 +54,7 @@ def peak_resident_gb(pid: int) -> float:
 def main() -> None:
     """Starts a server, and runs `omnijax bench` against it."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=("tts", "realtime", "nano"))
+    parser.add_argument("model", choices=("tts", "ttsd", "sound-effect", "voice-generator", "realtime", "nano"))
     parser.add_argument("--runs", default="standard:1,standard:64:512")
     parser.add_argument("--references", default="64")
     parser.add_argument("--max-streams")
@@ -63,7 +65,11 @@ def main() -> None:
         results: dict[str, Any] = {"model": args.model, "start_s": round(server.start_s, 1), "log": list(server.log)}
         rate, channels = server.layout()
         command = f"-m omnijax bench --url http://127.0.0.1:{server.port} --sample-rate {rate} --channels {channels}"
-        options = ["--runs", args.runs, "--references", args.references, "--json", f"{scratch}/bench.json"]
+        options = ["--runs", args.runs, "--json", f"{scratch}/bench.json"]
+        if field := _DESCRIBED.get(args.model):
+            options += ["--references", "0", "--field", field]
+        else:
+            options += ["--references", args.references]
         subprocess.run([sys.executable, *command.split(), *options], check=True)
         results["runs"] = json.loads(Path(scratch, "bench.json").read_text())["runs"]
         if args.model == "realtime":

@@ -348,7 +348,7 @@ def test_a_signal_sets_the_status_even_if_the_loop_cannot_close(bench, monkeypat
         finally:
             raise RuntimeError("Cannot close a running event loop")
 
-    monkeypatch.setattr("omnijax.bench.load.Load._closed_loop", interrupted)
+    monkeypatch.setattr("omnijax.bench.load.Load.closed_loop", interrupted)
     with mock() as server, pytest.raises(SystemExit) as ended:
         bench(server)
     assert ended.value.code == 128 + signal.SIGTERM

@@ -56,7 +56,7 @@ class Load:
         profile = self.workload.profile
         as_wav = dataclasses.replace(profile, fields={**profile.fields, "response_format": "wav"}, chooses_layout=False)
         job = Workload(as_wav, 0).job("standard", 0, _SHORT_TEXT_TOKENS[0], _BRIEF_FRAMES)
-        (reply,) = self._closed_loop([job], 1).replies
+        (reply,) = self.closed_loop([job], 1).replies
         self.workload.profile = dataclasses.replace(profile, sample_rate=reply.sample_rate, channels=reply.channels)
 
     def fit_to_model(self) -> None:
@@ -104,6 +104,11 @@ class Load:
             "warm_up_failures": figures.failures(warm_up),
         }
 
+    def closed_loop(self, jobs: list[Job], streams: int) -> Outcome:
+        """Sends `jobs`, `streams` at a time. What the replies hold is not checked."""
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            return runner.run(self._keep_busy(jobs, min(streams, len(jobs))))
+
     def _warm_up(self, run: Run) -> list[Reply]:
         """Has the server cache the references that `run` sends, and then speak a few requests of its kind."""
         workload = self.workload
@@ -115,7 +120,7 @@ class Load:
         return self._checked(brief, _CACHING_STREAMS).replies + self._checked(whole, _WARM_UP_STREAMS).replies
 
     def _checked(self, jobs: list[Job], streams: int) -> Outcome:
-        outcome = self._closed_loop(jobs, streams)
+        outcome = self.closed_loop(jobs, streams)
         for job, reply in zip(jobs, outcome.replies, strict=True):
             reply.error = reply.error or self._fault(job, reply)
         return outcome
@@ -130,10 +135,6 @@ class Load:
         if job.max_frames and missing <= -job.max_frames:
             return "the reply holds twice the audio asked for, or more; check --profile, --sample-rate and --channels"
         return "the reply does not hold the frames asked for" if self._exact and missing else None
-
-    def _closed_loop(self, jobs: list[Job], streams: int) -> Outcome:
-        with asyncio.Runner(loop_factory=new_event_loop) as runner:
-            return runner.run(self._keep_busy(jobs, min(streams, len(jobs))))
 
     async def _keep_busy(self, jobs: list[Job], streams: int) -> Outcome:
         clients = [Client(self._target, self.workload.profile, self._timeout_s) for _ in range(streams)]
