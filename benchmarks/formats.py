@@ -44,13 +44,17 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["mp3", "opus", "aac", "flac"])
     parser.add_argument("--streams", type=int, default=128)
     parser.add_argument("--requests", type=int)
+    parser.add_argument("--small", action="store_true", help="ask for 24 kHz mono, in place of the model's layout")
     parser.add_argument("--json", type=Path)
     args, flags = parser.parse_known_args()
     run = Run("standard", args.streams, args.requests or standard_requests(args.streams))
     with running_server("--random-weights", args.random_weights, *flags) as server:
         results: dict[str, Any] = {"log": list(server.log), "formats": []}
         load = Load(Target(f"http://127.0.0.1:{server.port}"), PROFILES["omnijax"], STANDARD_REFERENCES, exact=True)
-        load.use_native_layout()
+        if args.small:
+            load.workload.profile = dataclasses.replace(load.workload.profile, sample_rate=24000, channels=1)
+        else:
+            load.use_native_layout()
         results["pcm"] = load.measure(run)
         for file_format in args.formats:
             results["formats"].append(measure(load, file_format, run))
