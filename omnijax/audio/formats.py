@@ -13,10 +13,14 @@ MEDIA_TYPES = {
     "flac": "audio/flac",
     "wav": "audio/wav",
     "pcm": "audio/pcm",
+    "mulaw": "audio/pcmu",
+    "alaw": "audio/pcma",
 }
+G711_FORMATS = ("mulaw", "alaw")
 MP3_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 OUTPUT_RATES = range(4000, 192_001)
 
+_OTHER_EXTENSIONS = {"ogg": "opus", "ulaw": "mulaw", "ul": "mulaw", "al": "alaw"}
 _FIXED_RATES = {"mp3": MP3_RATES, "opus": (8000, 12000, 16000, 24000, 48000), "aac": (*MP3_RATES, 64000, 88200, 96000)}
 
 
@@ -28,11 +32,16 @@ class Layout:
     channels: int
 
 
+_TELEPHONE = Layout(8000, 1)
+
+
 def output_layout(file_format: str, default: Layout, sample_rate: int | None, channels: int | None) -> Layout:
     """Returns the layout that was asked for, after checking that `file_format` allows it.
 
-    A rate or channel count that is None becomes the nearest to `default`'s that fits.
+    A rate or channel count that is None becomes the nearest to `default`'s that fits. For G.711 it becomes the
+    telephone's: 8 kHz, and mono.
     """
+    default = _TELEPHONE if file_format in G711_FORMATS else default
     if channels not in (None, 1, 2):
         raise InputError(f"channels must be 1 or 2, not {channels}", "channels")
     rates = _FIXED_RATES.get(file_format)
@@ -57,8 +66,9 @@ def checked_speed(speed: float | None) -> float:
 def file_format_of(path: str | os.PathLike[str]) -> str:
     """Returns the audio format that a file's extension asks for."""
     extension = Path(path).suffix.lower()[1:]
-    if (file_format := "opus" if extension == "ogg" else extension) not in MEDIA_TYPES:
+    if (file_format := _OTHER_EXTENSIONS.get(extension, extension)) not in MEDIA_TYPES:
         raise InputError(
-            f"cannot tell a format from the name {os.fspath(path)!r}; end it in .wav, .mp3, .flac, .opus, .aac or .pcm"
+            f"cannot tell a format from the name {os.fspath(path)!r}; "
+            "end it in .wav, .mp3, .flac, .opus, .aac, .pcm, .mulaw or .alaw"
         )
     return file_format

@@ -12,6 +12,7 @@ import numpy as np
 
 from omnijax.audio.av_frames import Frames, layout_name
 from omnijax.audio.formats import (
+    G711_FORMATS,
     MEDIA_TYPES,
     MP3_RATES,
     OUTPUT_RATES,
@@ -188,7 +189,7 @@ class _DeferringFile:
 
 
 class _CompressedEncoder:
-    """Writes MP3, Opus, AAC or FLAC with FFmpeg."""
+    """Writes MP3, Opus, AAC, FLAC or bare G.711 with FFmpeg."""
 
     def __init__(self, file_format: str, layout: Layout, file: IO[bytes]) -> None:
         import av
@@ -200,6 +201,8 @@ class _CompressedEncoder:
             "opus": ("ogg", "libopus", 48_000, {} if file.seekable() else {"page_duration": "20000"}),
             "aac": ("adts", "aac", 64_000, {}),
             "flac": ("flac", "flac", 0, {"metadata_header_padding": "0"}),
+            "mulaw": ("mulaw", "pcm_mulaw", 0, {}),
+            "alaw": ("alaw", "pcm_alaw", 0, {}),
         }[file_format]
         # Without bitexact, Ogg would give the same speech another serial number each time.
         self._file = _DeferringFile(file)
@@ -210,8 +213,9 @@ class _CompressedEncoder:
             options={"flush_packets": "1", "fflags": "+bitexact", **options},
         )
         bit_rate = min(bits_per_channel * layout.channels, 4 * layout.sample_rate)
-        self._bare_file = file if codec == "mp3" and not file.seekable() else None  # It needs only its packets.
-        effort = {"compression_level": _STREAMED_MP3_LEVEL} if self._bare_file else {}
+        is_streamed_mp3 = file_format == "mp3" and not file.seekable()
+        self._bare_file = file if is_streamed_mp3 or file_format in G711_FORMATS else None  # It needs only its packets.
+        effort = {"compression_level": _STREAMED_MP3_LEVEL} if is_streamed_mp3 else {}
         self._stream: Any = self._container.add_stream(
             codec, layout.sample_rate, effort, layout=layout_name(layout), bit_rate=bit_rate
         )

@@ -26,7 +26,7 @@ def say(
     text: Annotated[str | None, typer.Argument(help="What to say. Read from standard input if left out.")] = None,
     model: Model = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .wav, .mp3, .flac, .opus, .aac or .pcm file.")
+        Path, typer.Option("--output", "-o", help="A .wav, .mp3, .flac, .opus, .aac, .pcm, .mulaw or .alaw file.")
     ] = Path("speech.wav"),
     file: Annotated[Path | None, typer.Option(help="A text file of any length, in place of TEXT.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as gbk or utf-16-le.")] = None,

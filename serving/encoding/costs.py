@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from omnijax.serving.encoding.encoder import Recipe
 
-_FIRST_GUESSES = {"pcm": 0.005, "wav": 0.005, "flac": 0.005}
+_FIRST_GUESSES = dict.fromkeys(("pcm", "wav", "flac", "mulaw", "alaw"), 0.005)
 _DEAREST_GUESS = 0.03  # AAC in stereo at 48 kHz takes about this.
 _GUESS_WEIGHT_S, _HALF_LIFE_S = 10, 60  # in seconds of audio
 _LONGEST_CALL_S = 0.25  # A longer one is a pause of the whole process, and says nothing about the load.

@@ -169,7 +169,7 @@ def test_streamed_mp3_keeps_its_layout_and_bit_rate(layout, bit_rate):
         assert (Layout(stream.sample_rate, stream.channels), stream.bit_rate) == (layout, bit_rate)
 
 
-@pytest.mark.parametrize("file_format", ["mp3", "opus", "aac", "flac", "wav"])
+@pytest.mark.parametrize("file_format", ["mp3", "opus", "aac", "flac", "wav", "mulaw"])
 def test_a_full_disk_raises_and_prints_nothing(file_format, capfd):
     class Full(io.BytesIO):
         def write(self, data):
