@@ -32,3 +32,14 @@ VoicesDir = Annotated[
 RandomWeights = Annotated[
     str | None, typer.Option(help="In place of --model: random weights at this alias's published sizes.")
 ]
+Normalize = Annotated[
+    bool | None,
+    typer.Option(
+        "--normalize/--no-normalize",
+        help="Speaks numbers, dates, money and units as words, and drops Markdown and emoji. "
+        "By default the text is cleaned as the model's authors clean it.",
+    ),
+]
+Pronunciations = Annotated[
+    Path | None, typer.Option(help="A file of words and their respellings: a table of two columns, or JSON.")
+]

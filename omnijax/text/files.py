@@ -3,6 +3,8 @@
 import logging
 import math
 import re
+import unicodedata
+from typing import IO
 
 import charset_normalizer
 
@@ -13,19 +15,36 @@ logger = logging.getLogger(__name__)
 _CJK = r"[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
 _WRAP_COLUMNS = 100
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]  # Only they have zero bytes.
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 # Almost any bytes are valid Windows-1252. By the library's measure of disorder, Western text stays below this, and a
 # Chinese or Russian sentence that is read so does not. Control characters give a binary file away.
 _MOST_CHAOS = 1.1
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c\x1d\x7f]")
+_UNSEEN = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ufeff]")  # A terminal's colours come first.
+_DOCUMENTS = {
+    b"%PDF-": "a PDF document",
+    b"{\\rtf": "an RTF document",
+    b"PK\3\4": "an EPUB, Word, Excel or other zipped file",
+    b"\xd0\xcf\x11\xe0": "a Word or Excel file",
+}
+
+
+def read_bytes(file: IO[bytes], where: str, most_mib: int) -> bytes:
+    """Returns all of an open file, and raises as soon as it proves larger than `most_mib`."""
+    if len(data := file.read((most_mib << 20) + 1)) > most_mib << 20:
+        raise InputError(f"{where} is larger than {most_mib} MiB, the most that is read of a plain text file")
+    return data
 
 
 def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
     """Returns the text in a file's bytes, without a byte order mark. `where` names the file in messages.
 
     Without `encoding`, the file may be UTF-8, UTF-16, UTF-32 or, with a warning, Windows-1252. Raises `InputError`
-    for bytes that are not text in these.
+    for bytes that are not text in these, and for a document such as a PDF.
     """
+    for signature, kind in _DOCUMENTS.items():
+        if data.startswith(signature):
+            raise InputError(f"{where} is {kind}; give plain text: save or export it as .txt, or a table as .csv")
     try:
         text = data.decode(encoding) if encoding else _decode_unnamed(data, where)
     except LookupError:
@@ -42,29 +61,38 @@ def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
 
 
 def _decode_unnamed(data: bytes, where: str) -> str | None:
-    """Returns the text of a file whose encoding was not named, or None if it is not text."""
+    """Returns the text of a file whose encoding was not named, or None if that cannot be told."""
     # Left to itself, the library misjudges short texts: it reads "naïve" as "naďve", and "No.\n" as UTF-16. So it gets
-    # few encodings to choose from, and of its readings the shortest is taken, since a wrong one is full of rare signs.
-    encodings = _WIDE_ENCODINGS if b"\0" in data else _ENCODINGS
+    # few encodings to choose from: only the wide ones have zero bytes, or more than a stray control byte.
+    is_wide = b"\0" in data or 40 * sum(map(data.count, [*range(7), *range(14, 26)])) > len(data)
     matches = charset_normalizer.from_bytes(
-        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
+        data, cp_isolation=_WIDE_ENCODINGS if is_wide else _ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-    match = min(matches, key=lambda match: len(str(match).encode()), default=None)
+    # A wrong reading has more characters outside ASCII. Among equals, the library's first choice stays.
+    match = min(matches, key=lambda match: len(str(match)) - len(str(match).encode("ascii", "ignore")), default=None)
     if match is None or match.bom or match.encoding == "utf_8":
         return None if match is None else str(match)
     if match.chaos > _MOST_CHAOS or _CONTROL.search(str(match)):
         return None
-    if match.encoding == "cp1252":
-        logger.warning("%s is not Unicode, so it is read as Windows-1252; if that is wrong, name its --encoding", where)
+    if b"\0" not in data:  # Nothing but statistics speaks for this reading, so it must be the only sound one.
+        if sum(other.chaos <= _MOST_CHAOS for other in matches) > 1:
+            return None
+        name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.replace("_", "-")
+        logger.warning("%s is not UTF-8, so it is read as %s; if that is wrong, name its --encoding", where, name)
     return str(match)
+
+
+def tidied(text: str) -> str:
+    """Returns a text without the differences that an editor does not show.
+
+    Accents are joined to their letters, no-break spaces become plain ones, and control characters are dropped.
+    """
+    return unicodedata.normalize("NFC", _UNSEEN.sub("", text).replace("\xa0", " "))
 
 
 def read_text(data: bytes, where: str, encoding: str | None = None) -> str:
     """Returns the prose in a file's bytes as paragraphs, with one blank line between them and no other line break."""
-    text = decode_text(data, where, encoding)
-    if text.startswith(("{\\rtf", "%PDF")):
-        raise InputError(f"{where} is an RTF or PDF document; save it as plain text")
-    lines = [line.strip() for line in text.replace("\x1a", "").splitlines()]
+    lines = [line.strip() for line in tidied(decode_text(data, where, encoding)).splitlines()]
     # Where lines are too long to have been wrapped, each is a paragraph.
     unwrapped = 10 * sum(len(line) > _WRAP_COLUMNS for line in lines) > sum(map(bool, lines))
     paragraphs = re.split(r"\n+" if unwrapped else r"\n{2,}", "\n".join(lines).strip())

@@ -20,6 +20,7 @@ from omnijax.errors import InputError
 from omnijax.families.pairing import checked_codec
 from omnijax.files import replacing
 from omnijax.models.interfaces import CodecFormat
+from omnijax.text.files import tidied
 from omnijax.training.base import fingerprint, open_base
 from omnijax.training.clip_cache import ClipCache, open_cache
 from omnijax.training.encoding import encode_all
@@ -65,8 +66,7 @@ def prepare(
     talker, codec_files = base.table.abstract("float32"), base.open_codec()
     table = checked_codec(base.talker, base.table, codec_files)
     sizes: CodecFormat = table.abstract("float32").format
-    if encode_again:
-        entries = [x._replace(record=without_codes(x.record)) if isinstance(x.record, dict) else x for x in entries]
+    entries = [_as_prepared(entry, encode_again) for entry in entries]
 
     good: list[tuple[Entry, list[Path | np.ndarray]]] = []
     for entry in entries:
@@ -98,6 +98,15 @@ def prepare(
 
         _write_output(output, lines(), cache)
     return Prepared(len(lengths), sum(lengths), encoded, len(entries) - len(lengths))
+
+
+def _as_prepared(entry: Entry, encode_again: bool) -> Entry:
+    """Returns an entry with its text tidied and, with `encode_again`, without the codes that can be made again."""
+    if not isinstance(record := entry.record, dict):
+        return entry
+    if isinstance(record.get("text"), str):
+        record = record | {"text": tidied(record["text"]).strip()}
+    return entry._replace(record=without_codes(record) if encode_again else record)
 
 
 class _Clips:

@@ -40,7 +40,7 @@ def parse_record(fields: Mapping[str, Any], num_codebooks: int, codebook_size: i
         raise InputError(f"its format, version {version!r:.20}, {problem}")
     text = fields.get("text")
     if text is None or (isinstance(text, str) and not text.strip()):
-        raise InputError("it has no text")
+        raise _missing("text", fields)
     if not isinstance(text, str) or not is_text(text):
         raise InputError(f"text must be a string of valid Unicode, not {text!r:.60}")
 
@@ -58,7 +58,7 @@ def parse_record(fields: Mapping[str, Any], num_codebooks: int, codebook_size: i
             raise InputError(f"{error}. {advice}", key) from None
 
     if not (speech_key := next((key for key in ("audio_codes", "audio") if fields.get(key)), None)):
-        raise InputError("it has no audio")
+        raise _missing("audio", fields)
     key = next((key for key in _REFERENCE_KEYS if fields.get(key)), "")
     references = [sound(value, key) for value in _as_list(fields[key]) if value] if key else []
     return Record(text, _options(fields), sound(fields[speech_key], speech_key), references)
@@ -83,6 +83,10 @@ def is_prepared(path: Path) -> bool:
     """Tells whether a file begins as those do that `prepared_line` fills."""
     with path.open("rb") as file:
         return file.read(len(VERSION_KEY) + 3) == f'{{"{VERSION_KEY}"'.encode()
+
+
+def _missing(key: str, fields: Mapping[str, Any]) -> InputError:
+    return InputError(f"it has no {key}: nothing is under `{key}`, and its keys are {', '.join(fields):.200}")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -1,41 +1,19 @@
-"""Reads the lists that people write: lines of text, tables, and the paths inside them."""
+"""Finds the clips that a list names."""
 
-import csv
-import io
 import itertools
 import os
-from collections.abc import Iterator
+import unicodedata
 from pathlib import Path
 
 from omnijax.errors import InputError
-from omnijax.text.files import decode_text
+from omnijax.text.tables import read_lines
 
+__all__ = ["CLIP_SUFFIXES", "find_clip", "names_clip", "read_lines"]
 
-def read_lines(path: Path, encoding: str | None = None) -> list[str]:
-    """Returns every line of a file, blank ones too, without its ending. `decode_text` settles the encoding."""
-    try:
-        text = decode_text(path.read_bytes(), str(path), encoding)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    # Files joined end to end have a byte order mark at each join.
-    return [line.removesuffix("\n").lstrip("\ufeff") for line in io.StringIO(text, newline=None)]
-
-
-def table_rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Yields the line number and stripped cells of each row that holds anything, less its empty last cells."""
-    index = 0
-    while index < len(lines):
-        # With bars and tabs a row is a line: LJ Speech has quotes that never close.
-        span = range(index, len(lines) if delimiter in ",;" else index + 1)
-        source = (lines[i].strip(" ") + "\n" for i in span)
-        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            cells, used = next(reader), reader.line_num
-        except csv.Error:  # The quotes are part of the text, or have spaces after them.
-            cells, used = [_unquoted(cell.strip()) for cell in lines[index].split(delimiter)], 1
-        if kept := list(itertools.dropwhile(lambda cell: not cell, map(str.strip, reversed(cells)))):
-            yield index + 1, kept[::-1]
-        index += used
+CLIP_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".caf", ".webm"),
+    *(".amr", ".3gp", ".wma", ".oga", ".au", ".sph"),
+)
 
 
 def find_clip(name: str, folder: Path) -> Path:
@@ -43,7 +21,9 @@ def find_clip(name: str, folder: Path) -> Path:
 
     It looks in that folder, in wavs/ and clips/ there as in LJ Speech and Common Voice, and in the working directory.
     """
-    spellings = dict.fromkeys(os.path.expanduser(spelling) for spelling in (name, name.replace("\\", "/")))
+    # Windows writes backslashes, and macOS stores an accent apart from its letter.
+    paths = [os.path.expanduser(spelling) for spelling in (name, name.replace("\\", "/"))]
+    spellings = dict.fromkeys([*paths, *(unicodedata.normalize(form, paths[1]) for form in ("NFC", "NFD"))])
     for place, spelling, suffix in itertools.product(
         (folder, folder / "wavs", folder / "clips", Path()), spellings, ("", ".wav")
     ):
@@ -52,5 +32,9 @@ def find_clip(name: str, folder: Path) -> Path:
     raise InputError(f"there is no clip {name!r:.200} in {folder.absolute()}")
 
 
-def _unquoted(cell: str) -> str:
-    return cell[1:-1] if cell[:1] == cell[-1:] == '"' and cell.count('"') == 2 else cell
+def names_clip(cell: str, folder: Path) -> bool:
+    """Tells whether a cell of a list in `folder` names a clip: by its extension, or because there is such a file."""
+    try:
+        return cell.lower().endswith(CLIP_SUFFIXES) or bool(cell and find_clip(cell, folder))
+    except InputError:
+        return False

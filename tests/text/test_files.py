@@ -33,9 +33,9 @@ def test_a_byte_order_mark_settles_the_encoding(encoding, caplog):
     assert not caplog.records
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")))
-def test_valid_utf8_is_always_read_as_utf8(drawn):
-    for text in [drawn, *WESTERN, *OTHERS]:
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="\ufeff")))
+def test_text_in_utf8_is_always_read_as_utf8(drawn):
+    for text in [drawn, f"{drawn} A text that was copied from a PDF has a stray con\2trol byte.", *WESTERN, *OTHERS]:
         assert decode_text(text.encode(), "a.txt") == text
 
 
@@ -48,7 +48,11 @@ def test_windows_1252_is_read_with_a_warning(text, caplog):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("今天的天气很好。", "gbk"), ("今日はいい天気ですね。", "shift_jis"), ("Привет, как дела?", "cp1251")],
+    [
+        *[("今天的天气很好。", "gbk"), ("好", "gbk"), ("今日はいい天気ですね。", "shift_jis")],
+        *[("Привет, как дела?", "cp1251"), ("Да", "cp1251"), ("Dzień dobry", "cp1250")],
+        ("Yarın sabah dışarı çıkıp dağa gideceğiz.", "cp1254"),
+    ],
 )
 def test_another_code_page_is_never_misread_in_silence(text, encoding, caplog):
     assert decode_text(text.encode(encoding), "a.txt", encoding) == text
@@ -76,9 +80,38 @@ def test_wide_unicode_needs_no_mark(encoding):
         assert decode_text(text.encode(encoding), "a.txt") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_mark_and_no_ascii_is_read_or_refused(encoding):
+    for text in ["今天天气很好。我们去公园吧。", "今日はいい天気ですね。公園に行きましょう。", "วันนี้อากาศดีมาก"]:
+        assert decode_text(text.encode(encoding), "a.txt") == text
+    for text in ["你好。", "はい、そうです。", "Ελλάδα"]:  # These make sense to the library in either byte order.
+        with pytest.raises(InputError, match="--encoding"):
+            decode_text(text.encode(encoding), "a.txt")
+
+
+def test_what_an_editor_does_not_show_makes_no_difference():
+    saved = "\ufeff\x1b[32mThe\xa0cafe\u0301\x1b[0m is \ufeffopen.\x1a"
+    assert read_text(saved.encode(), "a.txt") == "The café is open."
+
+
+@pytest.mark.parametrize("encoding", [None, "latin-1"])
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        (b"%PDF-1.7\n%\xe2\xe3", "PDF"),
+        (b"PK\3\4\n\0", "EPUB, Word"),
+        (b"\xd0\xcf\x11\xe0", "Word"),
+        (b"{\\rtf1", "RTF"),
+    ],
+)
+def test_a_document_is_told_to_be_plain_text(start, kind, encoding):
+    with pytest.raises(InputError, match=f"book is an? {kind}.*give plain text"):
+        read_text(start + b" Hello.", "book", encoding)
+
+
 def test_binary_files_are_refused(caplog):
     noise = [random.Random(seed).randbytes(size) for seed in range(10) for size in (64, 5000)]
-    for data in (b"PK\3\4\0\0 and so on and so forth", gzip.compress(b"Hello.", mtime=0), bytes(100), *noise):
+    for data in (b"\x7fELF\2\1\1\0 and so on and so forth", gzip.compress(b"Hello.", mtime=0), bytes(100), *noise):
         with pytest.raises(InputError, match=r"not plain text.*--encoding"):
             read_text(data, "a.txt")
     assert not caplog.records

@@ -22,6 +22,12 @@ FORMS = {
     "bars": 'a.wav|Ça va, "Zoë"; oui?\nb.wav|No.',
     "tabs": 'path\tsentence\na.wav\tÇa va, "Zoë"; oui?\nb.wav\tNo.\n',
     "a speaker column": 'a.wav|7|Ça va, "Zoë"; oui?\nb.wav|7|No.\n',
+    "a JSON list": json.dumps(RECORDS, indent=2),
+    "keys in capitals": JSONL.replace('"audio"', '"Wav Path"').replace('"text"', '"Text"'),
+    "a clip column of another name": 'Take,text\na.wav,"Ça va, ""Zoë""; oui?"\nb.wav,No.\n',
+    "Markdown": '| audio | text |\n|---|---|\n| a.wav | Ça va, "Zoë"; oui? |\n| b.wav | No. |\n',
+    "Excel's hint and a comment": 'sep=;\n# Read on Monday\na.wav;"Ça va, ""Zoë""; oui?"\nb.wav;No.\n',
+    "the text first": 'Ça va, "Zoë"; oui?|a.wav\nNo.|b.wav\n',
     "two forms of the text": 'a.wav|Ca va, "Zoe"; oui?|Ça va, "Zoë"; oui?\nb.wav|No.|No.\n',
 }
 
@@ -50,7 +56,7 @@ def test_windows_1252_is_read_with_a_warning_unless_it_is_named(tmp_path, caplog
     assert read(tmp_path / "a.csv", "cp1252") == RECORDS
     assert not caplog.records
     assert read(tmp_path / "a.csv") == RECORDS
-    assert "a.csv is not Unicode" in caplog.text and "--encoding" in caplog.text
+    assert "a.csv is not UTF-8" in caplog.text and "--encoding" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -68,6 +74,52 @@ def test_a_bad_line_is_named_and_spares_the_others(content, fault, tmp_path):
     assert bad.where.endswith("list, line 3")
     with pytest.raises(InputError, match=fault):
         bad.fields()
+
+
+@pytest.mark.parametrize(
+    ("rows", "column"),
+    [
+        (["studio_narrator|ZH|火车八点出发。", "studio_narrator|ZH|请带好车票。"], 2),
+        (["播音员小明同学|zh|你好。", "播音员小明同学|zh|请带好车票"], 2),
+        (["Mary Ann van der Berg|Go on.", "Mary Ann van der Berg|No."], 1),
+        (["Go home.|ɡˈoʊ hˈoʊm.", "Thank you.|θˈæŋk juː."], 0),
+        (["p225|Go home.|G OW1 HH OW1 M .|1.5", "p226|Thanks.|TH AE1 NG K S .|0.8"], 1),
+        (["火车出发。|huo3 che1 chu1 fa1 .", "你好。|ni3 hao3 ."], 0),
+        (["yes|12.50|English", "no|3.25|English"], 0),
+        (["It cost $5 in all.|It cost five dollars in all.", "So it is.|So it is."], 1),
+        (["Good morning.|Guten Morgen.", "Go home now.|Geh jetzt heim."], None),
+        (["anna|yes", "ben|no"], None),
+        (["Anna Smith|yes", "Ben Jones|no"], None),
+    ],
+)
+def test_with_no_header_the_sentences_are_found_or_a_header_is_asked_for(rows, column, tmp_path):
+    (path := tmp_path / "list").write_text("".join(f"{i}.wav|{row}\n" for i, row in enumerate(rows)), "utf-8")
+    if column is None:
+        with pytest.raises(InputError, match="cannot be told; add a header"):
+            read(path)
+    else:
+        assert read(path) == [{"audio": f"{i}.wav", "text": row.split("|")[column]} for i, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("clip", ["wav_path", "utt_id", "录音"])
+def test_the_clips_column_may_have_any_name(clip, tmp_path):
+    (tmp_path / "001.wav").touch()
+    (tmp_path / "a.csv").write_text(f"ref_audio,{clip},speaker_id,text\nme.wav,001,7,Hello.\n", "utf-8")
+    assert read(tmp_path / "a.csv") == [{"ref_audio": "me.wav", "audio": "001", "speaker_id": "7", "text": "Hello."}]
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        ("Datei;Satz\na.wav;Hallo.", "'Datei', 'Satz'; call the text's column `text`"),
+        ("noisy,clean,text\na.wav,b.wav,Hi.", "'noisy', 'clean', 'text'; call the clip's column `audio`"),
+        ("id,text\ngone,Hi.", "'id', 'text'; call the clip's column `audio`"),
+    ],
+)
+def test_a_header_that_is_not_understood_is_quoted(content, advice, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match=advice):
+        read(tmp_path / "a.csv")
 
 
 def test_a_folder_of_clips(tmp_path):
