@@ -18,7 +18,8 @@ import omnijax
 from benchmarks.harness import SENTENCES, report
 from omnijax.audio.av_frames import Frames, layout_name
 from omnijax.audio.formats import Layout
-from omnijax.audio.reading import decode_clip, remix
+from omnijax.audio.mixing import remix
+from omnijax.audio.reading import decode_clip
 from omnijax.audio.resampling import resample
 
 _FOR_SCALE = {"compression_level": "5"}  # The default effort at a lower bit rate gives the differences a scale.

@@ -4,10 +4,11 @@ import contextlib
 import contextvars
 import io
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from omnijax.audio.mixing import remix
 from omnijax.audio.resampling import REFERENCE_FILTER, resample
 from omnijax.audio.wav_header import normalize_header
 from omnijax.errors import InputError
@@ -22,41 +23,47 @@ before_long_clip = contextvars.ContextVar[Callable[[], None] | None]("before_lon
 
 _SHORT_CLIP_SECONDS, _SHORT_CLIP_SAMPLES = 30, 3_000_000
 _SILENT_PEAK = 10 ** (-60 / 20)
+_MAX_PARTS = 1000  # of a clip whose rate or channels change
 
 # Plain containers only. A playlist could make FFmpeg open other files or addresses.
-_CONTAINERS = "wav,w64,aiff,caf,flac,mp3,aac,ogg,mov,matroska"
+_CONTAINERS = ",".join(
+    [
+        "wav,w64,aiff,caf,au,nistsphere,flac,wv,ape,tta,mp3,aac,ogg",
+        "amr,asf,dss,qcp",  # from phones and dictaphones
+        "mov,matroska,avi,flv,mpeg,mpegts,ac3,eac3,dts",  # from films
+    ]
+)
+
+
+class _Part(NamedTuple):
+    """Holds a run of a clip's frames, each [channels, samples], with one rate and one channel count."""
+
+    rate: int
+    channels: int
+    frames: list[np.ndarray]
 
 
 def decode_clip(data: bytes) -> tuple[np.ndarray, int]:
-    """Decodes an audio file's bytes. Returns float32 [channels, samples] and the sample rate."""
+    """Decodes an audio file's bytes. Returns float32 [channels, samples] and the sample rate.
+
+    If the rate or the channels change, as in files joined end to end, the clip gets the highest rate, and stereo.
+    """
     import av
 
     if not data:
         raise InputError("the reference audio is empty", "ref_audio")
-    pieces, rate, samples, on_long = [], 0, 0, before_long_clip.get()
     # FFmpeg searches 16-bit PCM for a compressed stream in disguise. Unchecked, that costs ten times the decoding.
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_probe_packets": "1"}
     # PyAV 18, the last for Python 3.11, otherwise refuses a file whose tags are not UTF-8.
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with av.open(io.BytesIO(normalize_header(data)), "r", options=options, **lenient) as container:
-            for frame in _readable_frames(container, big_endian=data.startswith(b"RIFX")):
-                rate, samples = frame.sample_rate, samples + frame.samples
-                _check_length(frame.layout.nb_channels, samples, min(max(rate, 1), CLIP_RATES[-1]))
-                if on_long and samples > min(
-                    _SHORT_CLIP_SECONDS * rate, _SHORT_CLIP_SAMPLES / frame.layout.nb_channels
-                ):
-                    on_long()
-                    on_long = None
-                pieces.append(_frame_samples(frame))
-        if not pieces:
-            raise InputError("the reference file holds no audio", "ref_audio")
-        return np.concatenate(pieces, axis=1), rate
+            return _joined(_parts(_readable_frames(container, big_endian=data.startswith(b"RIFX"))))
     except InputError:
         raise
-    except (av.FFmpegError, ValueError):
+    except (av.FFmpegError, ValueError, IndexError):
         raise InputError(
-            "the reference is damaged or is not audio; wav, mp3, flac, ogg, m4a and webm work", "ref_audio"
+            "the reference is damaged or is not audio; wav, mp3, flac, ogg, m4a, webm, amr and wma work", "ref_audio"
         ) from None
 
 
@@ -66,16 +73,6 @@ def to_float(samples: np.ndarray) -> np.ndarray:
         return samples.astype(np.float32, copy=False)
     scale = np.float32(2.0 ** (1 - 8 * samples.dtype.itemsize))
     return samples.astype(np.float32) * scale - np.float32(samples.dtype.kind == "u")
-
-
-def remix(audio: np.ndarray, channels: int) -> np.ndarray:
-    """Returns [any channels, samples] with `channels` channels.
-
-    Mixing to mono takes the mean. Otherwise mono is copied, and extra channels are dropped.
-    """
-    if channels == 1 and len(audio) > 1:
-        return audio.mean(axis=0, keepdims=True)
-    return audio if len(audio) == channels else audio[np.arange(channels) % len(audio)]
 
 
 def check_clip(audio: np.ndarray, rate: int, least_s: float, *, may_be_silent: bool = False) -> None:
@@ -104,9 +101,43 @@ def prepare_reference(audio: np.ndarray, rate: int, target_rate: int, channels: 
     return audio
 
 
-def _check_samples(audio: np.ndarray, rate: int) -> None:
+def _parts(frames: Iterator[Any]) -> list[_Part]:
+    """Gathers a clip's frames, and raises as soon as the clip that they would make is too long."""
+    parts: list[_Part] = []
+    rate, channels, samples, on_long = 1, 1, 0.0, before_long_clip.get()  # The first three describe that clip.
+    for frame in frames:
+        if not parts or parts[-1][:2] != (frame.sample_rate, frame.layout.nb_channels):
+            _check_rate(frame.sample_rate)
+            if len(parts) == _MAX_PARTS:
+                raise InputError("the reference is damaged: its rate or channels keep changing", "ref_audio")
+            parts.append(_Part(frame.sample_rate, frame.layout.nb_channels, []))
+            samples *= max(frame.sample_rate / rate, 1)
+            rate, channels = max(rate, frame.sample_rate), max(channels, frame.layout.nb_channels)
+        samples += frame.samples * rate / frame.sample_rate
+        _check_length(channels, round(samples), rate)
+        if on_long and samples > min(_SHORT_CLIP_SECONDS * rate, _SHORT_CLIP_SAMPLES / channels):
+            on_long()
+            on_long = None
+        parts[-1].frames.append(_frame_samples(frame))
+    return parts
+
+
+def _joined(parts: list[_Part]) -> tuple[np.ndarray, int]:
+    if not parts:
+        raise InputError("the reference file holds no audio", "ref_audio")
+    if len(parts) == 1:
+        return np.hstack(parts[0].frames), parts[0].rate
+    rate, channels = max(part.rate for part in parts), min(max(part.channels for part in parts), 2)
+    return np.hstack([resample(remix(np.hstack(part.frames), channels), part.rate, rate) for part in parts]), rate
+
+
+def _check_rate(rate: int) -> None:
     if rate not in CLIP_RATES:
         raise InputError(f"the reference's sample rate is {rate} Hz; it must be from 1000 to 384000", "ref_audio")
+
+
+def _check_samples(audio: np.ndarray, rate: int) -> None:
+    _check_rate(rate)
     _check_length(len(audio), audio.shape[1], rate)
     if not np.isfinite(audio).all():
         raise InputError("the reference audio holds NaN or infinite samples", "ref_audio")
@@ -120,7 +151,8 @@ def _check_length(channels: int, samples: int, rate: int) -> None:
 def _readable_frames(container: Any, *, big_endian: bool) -> Iterator[Any]:
     """Yields the frames of the first audio stream.
 
-    A packet that does not decode is skipped, as in players: MP3 files joined end to end have a tag in mid-stream.
+    A packet that does not decode is skipped, as in players: MP3 files joined end to end have a tag in mid-stream,
+    and FFmpeg cannot decode the frames with which a phone's AMR marks a silence.
     """
     import av
 
@@ -132,7 +164,7 @@ def _readable_frames(container: Any, *, big_endian: bool) -> Iterator[Any]:
         stated, decoder = decoder, av.CodecContext.create(decoder.name.removesuffix("le") + "be", "r")
         decoder.sample_rate, decoder.layout = stated.sample_rate, stated.layout
     for packet in container.demux(audio=0):
-        with contextlib.suppress(av.InvalidDataError):
+        with contextlib.suppress(av.InvalidDataError, av.error.PatchWelcomeError):
             yield from decoder.decode(packet)
 
 

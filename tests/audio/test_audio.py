@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import omnijax
-from omnijax.audio.reading import decode_clip, remix
+from omnijax.audio.mixing import remix
+from omnijax.audio.reading import decode_clip
 from omnijax.audio.resampling import Resampler, resample
 from omnijax.audio.writing import Layout, Writer, writing_file
 from tests.helpers import assert_within, noise, wav_bytes
