@@ -45,6 +45,10 @@ class Options(TypedDict, total=False):
     """Cuts the speech off after this many frames. Without it, speech ends at a cap that is scaled to the text."""
     split: Literal["auto", "sentence", "none"] | None
     """Says how to cut a long text: by default into the fewest prompts; with "sentence", into timed sentences."""
+    normalize: bool | None
+    """True speaks numbers, dates, money and units as words, and drops Markdown and emoji. False changes nothing."""
+    pronunciations: Mapping[str, str] | None
+    """Gives the respelling of each word or phrase that the model says wrongly, such as {"SQL": "sequel"}."""
     num_codebooks: int | None
     allow_special_tokens: bool | None
     """Lets a spelling such as <|im_end|> in the text become the control token."""
@@ -58,7 +62,7 @@ class Options(TypedDict, total=False):
 
 EVERY_MODELS_OPTIONS = frozenset(
     {"temperature", "top_k", "top_p", "repetition_penalty", "stop_temperature", "greedy", "seed", "max_frames"}
-    | {"ref_mode", "split", "allow_special_tokens"}
+    | {"ref_mode", "split", "allow_special_tokens", "normalize", "pronunciations"}
 )
 
 
@@ -106,6 +110,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "seed": (_integer_in(-(2**63), 2**64 - 1), "a 64-bit integer"),
     "max_frames": (_integer_in(1), "a whole number, 1 or more"),
     "split": _one_of("auto", "sentence", "none"),
+    "normalize": _FLAG,
+    "pronunciations": (lambda x: isinstance(x, Mapping), "a mapping from each word to its respelling"),
     "num_codebooks": (_integer_in(1), "a whole number, 1 or more"),
     "allow_special_tokens": _FLAG,
     "prefix_codes": _CODES,
