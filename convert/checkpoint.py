@@ -57,7 +57,7 @@ class Checkpoint:
         names = ("tokenizer.model", "tokenizer.json", *["vocab.json"] * bpe)
         return self.file(next((name for name in names if name in self.files), "tokenizer.json"))
 
-    def sampled(self) -> tuple["Checkpoint", Callable[[], str]]:
+    def sampled(self, *, notes_progress: bool = True) -> tuple["Checkpoint", Callable[[], str]]:
         """Returns a checkpoint that notes the start of each tensor that it reads, and a function for their digest.
 
         The digest tells one model's weights from another's at no cost, in whatever layout they are stored.
@@ -66,7 +66,8 @@ class Checkpoint:
 
         def read(name: str) -> np.ndarray:
             starts[name] = (tensor := self.read(name)).flat[:_SAMPLED_VALUES].tobytes()
-            progress.note("loading", len(starts), len(self.tensors))
+            if notes_progress:
+                progress.note("loading", len(starts), len(self.tensors))
             return tensor
 
         def digest() -> str:

@@ -122,6 +122,7 @@ def _assemble(
     _announce(f"{dtype} with {_QUANTIZED[quantize]}" if quantize else dtype)
     runtime.enable_compilation_cache()
     talker_files, talker_digest = talker_files.sampled()
+    codec_files, codec_digest = codec_files.sampled(notes_progress=False)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         loading_codec = pool.submit(codec_table.load, codec_files, dtype)
         talker, codec = _load_talker(talker_table, talker_files, dtype, quantize), loading_codec.result()
@@ -130,7 +131,9 @@ def _assemble(
         codec.prepare_for_graphs()
     engine = LocalEngine(make_pipeline(talker, codec, for_server), plan, codec.format, graphs=graphs)
     engine.info = engine.info._replace(model_digest=talker_digest())
-    return TextToSpeech(name, talker, Codec(codec), requests, engine)
+    configs = talker_files.config.values, codec_files.config.values
+    origin = (engine.info.model_digest, codec_digest(), *configs, jax.numpy.dtype(dtype).name, quantize)
+    return TextToSpeech(name, talker, Codec(codec), requests, engine, origin)
 
 
 def load_prompts(

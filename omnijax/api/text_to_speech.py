@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Unpack
@@ -40,12 +41,20 @@ _LEAST_ROOM_S = 5  # for the speech of that first sentence
 class TextToSpeech:
     """Turns text into audio. Calls from several threads are batched together.
 
-    `codec` is None, and `model` has no weights, where the engine is in another process.
+    `codec` is None, and `model` has no weights, where the engine is in another process. `origin` is plain data that
+    tells these weights, in this precision, from any others.
     """
 
     def __init__(
-        self, name: str, model: TalkerModel, codec: Codec | None, requests: RequestMaker, engine: EngineClient
+        self,
+        name: str,
+        model: TalkerModel,
+        codec: Codec | None,
+        requests: RequestMaker,
+        engine: EngineClient,
+        origin: object = None,
     ) -> None:
+        self._origin = origin or uuid.uuid4().hex
         self.name, self.model, self.codec, self.requests, self.engine = name, model, codec, requests, engine
         audio = engine.info.audio
         assert audio
@@ -188,4 +197,4 @@ class TextToSpeech:
 
     def _use_changed_weights(self) -> None:
         if self.engine.use_changed_weights():
-            self.references.cache = CodeCache()
+            self.references.cache, self._origin = CodeCache(), uuid.uuid4().hex
