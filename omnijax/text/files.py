@@ -9,11 +9,10 @@ from typing import IO
 import charset_normalizer
 
 from omnijax.errors import InputError
+from omnijax.text.unwrapping import unwrapped
 
 logger = logging.getLogger(__name__)
 
-_CJK = r"[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
-_WRAP_COLUMNS = 100
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 # Almost any bytes are valid Windows-1252. By the library's measure of disorder, Western text stays below this, and a
@@ -91,15 +90,5 @@ def tidied(text: str) -> str:
 
 
 def read_text(data: bytes, where: str, encoding: str | None = None) -> str:
-    """Returns the prose in a file's bytes as paragraphs, with one blank line between them and no other line break."""
-    lines = [line.strip() for line in tidied(decode_text(data, where, encoding)).splitlines()]
-    # Where lines are too long to have been wrapped, each is a paragraph.
-    unwrapped = 10 * sum(len(line) > _WRAP_COLUMNS for line in lines) > sum(map(bool, lines))
-    paragraphs = re.split(r"\n+" if unwrapped else r"\n{2,}", "\n".join(lines).strip())
-    return "\n\n".join(map(_unwrap_lines, paragraphs))
-
-
-def _unwrap_lines(paragraph: str) -> str:
-    """Joins a paragraph's lines with spaces, but with none between Chinese or Japanese characters or after a hyphen."""
-    paragraph = re.sub(rf"(?<={_CJK})\n(?={_CJK})|(?<=\w-)\n(?=\w)|\xad\n?", "", paragraph)
-    return paragraph.replace("\n", " ")
+    """Returns the prose in a file's bytes, with wrapped lines joined and a blank line after each paragraph or item."""
+    return unwrapped(tidied(decode_text(data, where, encoding)))
