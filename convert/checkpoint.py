@@ -39,6 +39,7 @@ class Checkpoint:
     read: Callable[[str], np.ndarray]
     variant: str | None = None  # of a family whose config does not tell its members apart
     converted_in: Path | None = None  # the converted folder that it is a part of
+    is_bundled: bool = False  # whether it is a codec among its talker's files, whose config.json it then shares
 
     @functools.cached_property
     def config(self) -> ConfigFile:

@@ -25,6 +25,7 @@ def frame_attention(
     position: jax.Array,
     *,
     rope_base: float,
+    rounded_rope: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Rotates query and key to `position`, stores key and value, and attends over positions 0 to `position`.
@@ -38,10 +39,10 @@ def frame_attention(
     if (implementation or current_implementation()) == "portable":
         obstacle = "the kernel is for Hopper"
     chosen = choose("frame_attention", implementation, obstacle)
-    return _frame_attention(query, key, value, cache, layer, position, rope_base, chosen)
+    return _frame_attention(query, key, value, cache, layer, position, rope_base, rounded_rope, chosen)
 
 
-@functools.partial(jax.jit, static_argnames=("rope_base", "implementation"))
+@functools.partial(jax.jit, static_argnames=("rope_base", "rounded", "implementation"))
 def _frame_attention(
     query: jax.Array,
     key: jax.Array,
@@ -50,6 +51,7 @@ def _frame_attention(
     layer: jax.Array,
     position: jax.Array,
     rope_base: float,
+    rounded: bool,
     implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
     streams, heads, head_dim = query.shape
@@ -64,17 +66,17 @@ def _frame_attention(
     if implementation == "mosaic":
         from omnijax.pallas_kernels.frame_mosaic import frame_kernel
 
-        result, cache = frame_kernel(qkv, cache, layer, position, rope_base)
+        result, cache = frame_kernel(qkv, cache, layer, position, rope_base, rounded)
     else:
-        result, cache = _reference(qkv, cache, layer, position, rope_base)
+        result, cache = _reference(qkv, cache, layer, position, rope_base, rounded)
     return result[: streams * heads].reshape(query.shape), cache
 
 
 def _reference(
-    qkv: jax.Array, cache: jax.Array, layer: jax.Array, position: jax.Array, rope_base: float
+    qkv: jax.Array, cache: jax.Array, layer: jax.Array, position: jax.Array, rope_base: float, rounded: bool
 ) -> tuple[jax.Array, jax.Array]:
     head_dim = qkv.shape[-1]
-    query, key = rotate(qkv[:2], *rope_angles(position, head_dim, rope_base))
+    query, key = rotate(qkv[:2], *rope_angles(position, head_dim, rope_base, rounded=rounded))
     cache = cache.at[layer, position].set(jnp.stack([key.astype(cache.dtype), qkv[2]]))
     visible = jnp.arange(cache.shape[1]) <= position
     keys, values = jnp.unstack(jnp.where(visible[:, None, None, None], cache[layer], 0), axis=1)

@@ -13,7 +13,7 @@ from omnijax.pallas_kernels.rope import rope_frequencies
 
 
 def frame_kernel(
-    qkv: jax.Array, cache: jax.Array, layer: jax.Array, position: jax.Array, rope_base: float
+    qkv: jax.Array, cache: jax.Array, layer: jax.Array, position: jax.Array, rope_base: float, rounded: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Rotates queries and keys to `position`, stores keys and values, and attends over positions 0 to `position`.
 
@@ -73,8 +73,11 @@ def frame_kernel(
         store(weighted / by_row(total, weighted), staged[2], out.at[rows])
         plgpu.wait_smem_to_gmem(0)
 
-    turns = np.arange(cache.shape[1], dtype=np.float32)[:, None] * rope_frequencies(head_dim, rope_base)
+    frequencies = rope_frequencies(head_dim, rope_base, rounded=rounded)
+    turns = np.arange(cache.shape[1], dtype=np.float32)[:, None] * frequencies
     angles = np.stack([np.cos(turns), np.sin(turns)], axis=1)
+    if rounded:
+        angles = angles.astype(jnp.bfloat16).astype(np.float32)
     cache_ref = jax.new_ref(cache)
     result = kernel(
         body,

@@ -23,7 +23,7 @@ from omnijax.speech.narrator import Narrator
 from omnijax.speech.prompting import PieceRequest, RequestMaker
 from omnijax.speech.script import Spoken
 from omnijax.voices.references import Clip, CodeCache, ReferenceEncoder
-from omnijax.voices.speakers import Speakers
+from omnijax.voices.speakers import Sample, Speakers
 from omnijax.voices.store import OPENAI_VOICES, VoiceStore, voice_key
 
 RefAudio = Clip | list[Clip | None] | None
@@ -34,6 +34,7 @@ _SAMPLE_SENTENCES = (
     "Whether it is a short note, a long story or the news of the day, I will take my time over it.",
     "Shall we begin with the first page?",
 )
+_SHORT_SAMPLE = f"{_SAMPLE_SENTENCES[0]} {_SAMPLE_SENTENCES[2]}"
 _SAMPLE_TRIES, _LEAST_SAMPLE_S, _MOST_SAMPLE_S = 3, 10, 20
 _LEAST_ROOM_S = 5  # for the speech of that first sentence
 
@@ -146,6 +147,8 @@ class TextToSpeech:
     def check_voice(self, clip: bytes, ref_text: str | None) -> None:
         """Raises if a stored voice with this clip and transcript would leave the model no room to speak."""
         if self.requests.prompts.speakers:
+            if self.requests.prompts.needs_transcript:  # A request may still bring it.
+                ref_text = (ref_text or "").strip() or _SAMPLE_SENTENCES[0]
             options = Options(ref_text=ref_text) if "ref_text" in self.requests.prompts.takes else Options()
             request = self.requests.make(_SAMPLE_SENTENCES[0], [self.references.codes(clip)], options)
             if (self.requests.context_rows - len(request.rows)) * self.frame_s < _LEAST_ROOM_S:
@@ -181,19 +184,32 @@ class TextToSpeech:
         codes, transcript = stored
         return [codes], {"ref_text": transcript, **options} if "ref_text" in prompts.takes else options
 
-    def _voice_sample(self, name: str) -> bytes | None:
+    def _voice_sample(self, name: str) -> bytes | Sample | None:
         """Returns a WAV file of 10 to 20 s in a speaker of the model's choice, or the longest of a few tries."""
         text, least_s = " ".join(_SAMPLE_SENTENCES), _LEAST_SAMPLE_S
         if len(text) > (self.requests.max_text_chars or len(text)):  # This model speaks only a sentence at a time.
             text, least_s = _SAMPLE_SENTENCES[0], 0
+        needs_transcript = self.requests.prompts.needs_transcript
+        if needs_transcript:  # It must say every word, so it is given no more than one piece.
+            text, least_s = (
+                self.requests.prompts.pieces(_SHORT_SAMPLE, self.requests.piece_length, by_sentence=False)[0],
+                0,
+            )
         most = min(round(_MOST_SAMPLE_S / self.frame_s), self.requests.context_rows // 3)
+
+        def is_usable(speech: Speech) -> bool:
+            return len(speech.frames) > 0 and (speech.finish_reason == "stop" or not needs_transcript)
+
         tries = []
         for attempt in range(_SAMPLE_TRIES):
             tries.append(self.speak(text, seed=zlib.crc32(f"{name} {attempt}".encode()), split="none", max_frames=most))
-            if len(tries[-1].frames) >= min(max(least_s / self.frame_s, 1), most):
+            if is_usable(tries[-1]) and len(tries[-1].frames) >= min(max(least_s / self.frame_s, 1), most):
                 break
-        audio = max(tries, key=lambda speech: len(speech.frames)).audio
-        return Writer("wav", self.layout, self.layout, streamed=False).write(audio.T, last=True) if audio.size else None
+        audio = max(tries, key=lambda speech: (is_usable(speech), len(speech.frames))).audio
+        if not audio.size:
+            return None
+        clip = Writer("wav", self.layout, self.layout, streamed=False).write(audio.T, last=True)
+        return Sample(clip, text) if needs_transcript else clip
 
     def _use_changed_weights(self) -> None:
         if self.engine.use_changed_weights():

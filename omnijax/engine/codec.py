@@ -37,7 +37,10 @@ class Codec:
         self._empty_decoder_state = jax.jit(lambda: model.empty_decoder_state(1))
 
     def encode(self, audio: ArrayLike, num_codebooks: int | None = None) -> np.ndarray:
-        """Encodes floats [channels, samples] at `sample_rate` to [frames, num_codebooks], less any partial frame."""
+        """Encodes floats [channels, samples] at `sample_rate` to [frames, num_codebooks].
+
+        A partial last frame is dropped or padded, as the codec's authors do.
+        """
         frames = audio_frames(audio, self.model.format)
         if num_codebooks is not None and num_codebooks not in range(1, self.num_codebooks + 1):
             raise InputError(f"num_codebooks must be from 1 to {self.num_codebooks}, not {num_codebooks}")
@@ -92,6 +95,8 @@ def audio_frames(audio: ArrayLike, sizes: CodecFormat) -> np.ndarray:
         raise InputError(f"audio must be floats [{sizes.channels}, samples], not {audio.dtype} {list(audio.shape)}")
     if not np.isfinite(audio).all():
         raise InputError("the audio holds NaN or infinite samples")
+    if sizes.pads_clips:
+        audio = np.pad(audio, ((0, 0), (0, -audio.shape[1] % sizes.hop)))
     whole = audio.T[: audio.shape[1] // sizes.hop * sizes.hop]
     return np.ascontiguousarray(whole.reshape(-1, sizes.hop, sizes.channels), np.float32)
 

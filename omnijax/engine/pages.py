@@ -14,7 +14,7 @@ class PagePool:
     """
 
     def __init__(self, plan: GeneratorPlan) -> None:
-        self.size, self._context_pages = plan.pages, plan.context_pages
+        self.size, self.typical, self._context_pages = plan.pages, plan.typical_pages, plan.context_pages
         self.num_free = plan.pages
         self.free_kept_pages: Callable[[], object] = lambda: None  # Called until a page is really unused.
         self._unused, self._references = list(reversed(range(plan.pages))), [0] * plan.pages

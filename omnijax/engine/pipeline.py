@@ -65,6 +65,7 @@ class TransformStage(nnx.Module, abc.ABC):
     item_shape: tuple[int, ...]  # of the input
     item_dtype: str = "int32"  # or "float32"
     item_s: float = 0  # how long one item of the output plays; 0 if it is not sound
+    item_bytes: int = 0  # the temporary memory that one item of a call takes, if that is large beside the weights
 
     @abc.abstractmethod
     def init_state(self, plan: "TransformPlan") -> State:

@@ -16,8 +16,10 @@ MAX_CONTEXT_ROWS = 8192
 """Prompt and speech together: about ten minutes. It sets the width of the page table that every step is sent."""
 
 TYPICAL_PAGES = 6
-"""A cloned voice and ten seconds of speech fill this many pages, with some to spare."""
+"""A cloned voice and ten seconds of speech fill this many pages, with some to spare, if a frame lasts 80 ms."""
 
+_TYPICAL_FRAME_S = 0.08
+_CALLS_SHARE = 4  # A transform's calls take at most one part in this many of the memory that the weights leave.
 _MIN_CONTEXT_PAGES = 16
 _FEWER_SEGMENTS = 128
 _SMALL_GENERATOR_BYTES = 128 << 20
@@ -60,6 +62,7 @@ class GeneratorPlan(StagePlan):
     context_pages: int  # the most that one stream may hold
     frame_width: int = 1
     frame_limit: int | None = None
+    typical_pages: int = TYPICAL_PAGES  # of one stream
 
     @property
     def context_rows(self) -> int:
@@ -125,8 +128,14 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     # A step's temporaries grow with the model and, through the buckets, with the number of slots.
     # Those of a large model do not shrink with int8 weights, and capturing a graph briefly needs more.
     fixed = weights + max(weights // 8, min(weights // 4, _LARGE_MODELS_TEMPORARIES) * gpu) + side_slots * side_slot
+    transforms = [stage for stage in stages if isinstance(stage, TransformStage)]
+    call_room = (free_bytes - weights) // _CALLS_SHARE
+    for stage in transforms:  # Every shape has temporary memory of its own.
+        fixed += stage.item_bytes * sum(_item_buckets(stage, max_streams, call_room, gpu=gpu))
+    frame_s = max((stage.item_s for stage in transforms), default=0) or _TYPICAL_FRAME_S
+    typical_pages = max(round(TYPICAL_PAGES * _TYPICAL_FRAME_S / frame_s), TYPICAL_PAGES)
     slot = _state_bytes(batched, slots=1, pages=0) * 9 // 8
-    typical_slot = slot + TYPICAL_PAGES * page
+    typical_slot = slot + typical_pages * page
 
     most_rows = max(stage.max_rows for stage in stages if isinstance(stage, GeneratorStage))
     wanted_context = pages_for(min(most_rows, MAX_CONTEXT_ROWS))
@@ -152,14 +161,14 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     slots = min(max_streams, (free_bytes - fixed - context_pages * page) // typical_slot)
     # Long speech may take up to a third of the memory, which leaves room for a second model in the process.
     generous = min(free_bytes // 3, free_bytes if gpu else _CPU_CACHE_BYTES) // page
-    useful_pages = min(slots * context_pages, max(context_pages + slots * TYPICAL_PAGES, generous))
+    useful_pages = min(slots * context_pages, max(context_pages + slots * typical_pages, generous))
     pages = min(useful_pages, (free_bytes - fixed - slots * slot) // page)
     # Chunks that double must be made at twice the speed of speech, which a CPU manages only for a small model.
     growth = 1 if gpu or is_small(pipeline) else 1 / 8
     plans = {
-        name: _generator_plan(stage, slots, pages, context_pages, gpu=gpu)
+        name: _generator_plan(stage, slots, pages, context_pages, typical_pages, gpu=gpu)
         if isinstance(stage, GeneratorStage)
-        else _transform_plan(stage, side_slots if stage in side else slots, growth, gpu=gpu)
+        else _transform_plan(stage, side_slots if stage in side else slots, growth, call_room, gpu=gpu)
         for name, stage in pipeline.stages.items()
     }
     return {name: dataclasses.replace(plan, kept=kept[name]) for name, plan in plans.items()}
@@ -195,7 +204,9 @@ def bucket_for(size: int, buckets: tuple[int, ...]) -> int:
     return next(bucket for bucket in buckets if bucket >= size)
 
 
-def _generator_plan(stage: GeneratorStage, slots: int, pages: int, context_pages: int, *, gpu: bool) -> GeneratorPlan:
+def _generator_plan(
+    stage: GeneratorStage, slots: int, pages: int, context_pages: int, typical_pages: int, *, gpu: bool
+) -> GeneratorPlan:
     # A step has room for a row of every stream, and for prompts beside them.
     if gpu:
         buckets = _up_to(_GPU_ROW_BUCKETS, max(8 * slots, 512))
@@ -209,17 +220,27 @@ def _generator_plan(stage: GeneratorStage, slots: int, pages: int, context_pages
         context_pages=min(context_pages, pages_for(stage.max_rows)),
         frame_width=stage.frame_width,
         frame_limit=stage.frame_limit,
+        typical_pages=typical_pages,
     )
 
 
-def _transform_plan(stage: TransformStage, slots: int, growth: float, *, gpu: bool) -> TransformPlan:
-    most = stage.chunking.most
+def _transform_plan(stage: TransformStage, slots: int, growth: float, room: int, *, gpu: bool) -> TransformPlan:
+    most, buckets = stage.chunking.most, _item_buckets(stage, slots, room, gpu=gpu)
     if block := stage.chunking.block:
-        return TransformPlan(slots=slots, buckets=(most,), max_chunk=most, item_s=stage.item_s, block=block)
+        return TransformPlan(slots=slots, buckets=buckets, max_chunk=most, item_s=stage.item_s, block=block)
+    return TransformPlan(slots=slots, buckets=buckets, max_chunk=most, chunk_growth=growth, item_s=stage.item_s)
+
+
+def _item_buckets(stage: TransformStage, slots: int, room: int, *, gpu: bool) -> tuple[int, ...]:
+    """Returns the sizes of a transform's calls. Those larger than one chunk must fit into `room` bytes together."""
+    if stage.chunking.block:
+        return (stage.chunking.most,)
     # Streams make a frame a step, continuations bring as much again, and a busy GPU lets steps pass between calls.
     sizes, largest = (_GPU_ITEM_BUCKETS, max(8 * slots, 64)) if gpu else (_CPU_ITEM_BUCKETS, max(2 * slots, 16))
     buckets = _up_to(sizes, largest)
-    return TransformPlan(slots=slots, buckets=buckets, max_chunk=most, chunk_growth=growth, item_s=stage.item_s)
+    while buckets[-2] >= stage.chunking.most and stage.item_bytes * sum(buckets) > max(room, 0):
+        buckets = buckets[:-1]
+    return buckets
 
 
 def _state_bytes(stages: Sequence[Stage], *, slots: int, pages: int) -> int:

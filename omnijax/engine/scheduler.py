@@ -12,7 +12,7 @@ import numpy as np
 
 from omnijax.engine.admission import Occupancy, Queue, has_its_share
 from omnijax.engine.pace import Pace
-from omnijax.engine.plan import TYPICAL_PAGES, GeneratorPlan, Plan, TransformPlan
+from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan
 from omnijax.engine.policies import STEPS_TO_DELIVER, GeneratorPolicy, Round, transform_policy
 from omnijax.engine.prefixes import Copy, PrefixCache
 from omnijax.engine.request import Chunk, Event, Failed, Finished, RequestCancelledError
@@ -175,9 +175,11 @@ class Scheduler:
             if (stream := self.waiting.choose(occupancy := self._occupancy())) is None:
                 return
             gives_way = not stream.streamed and has_its_share(occupancy)
-            spare = TYPICAL_PAGES * self.waiting.reserved_slots * gives_way
+            spare_slots = self.waiting.reserved_slots * gives_way
             caches = [(self.generators[x.stage].pages, x) for x in stream.generators if not x.is_done]
-            if self.free_slots and all(pages.has_room(progress, spare) for pages, progress in caches):
+            if self.free_slots and all(
+                pages.has_room(progress, spare_slots * pages.typical) for pages, progress in caches
+            ):
                 for pages, progress in caches:
                     pages.admit(progress)
                 self._start_running(stream, now)

@@ -54,7 +54,7 @@ class DecoderStage(TransformStage):
     def __init__(self, codec: CodecModel, num_codebooks: int, *, pcm16: bool = False) -> None:
         self.codec, self.pcm16 = codec, pcm16
         self.chunking, self.item_shape = Chunking(_MAX_CHUNK_FRAMES), (num_codebooks,)
-        self.item_s = codec.format.hop / codec.format.sample_rate
+        self.item_s, self.item_bytes = codec.format.hop / codec.format.sample_rate, codec.frame_bytes
 
     def init_state(self, plan: TransformPlan) -> State:
         return self.codec.empty_decoder_state(plan.slots)
@@ -73,6 +73,7 @@ class EncoderStage(TransformStage):
 
     def __init__(self, codec: CodecModel) -> None:
         self.codec, self.item_shape = codec, (codec.format.hop, codec.format.channels)
+        self.item_bytes = codec.frame_bytes
         # A GPU takes twice as long over four short clips as over one. A CPU gains nothing from company.
         self.chunking = Chunking(256, block=64) if runtime.on_gpu() else Chunking(16, block=16)
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.table import NameTable
+from omnijax.convert.table import NameTable, Shape
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.stages import speech_pipeline
 from omnijax.models.interfaces import CodecModel
@@ -30,10 +30,17 @@ class RandomModel(NamedTuple):
     """Holds the configs of a published talker and its codec, from which `--random-weights` builds them."""
 
     talker: Mapping[str, Any]
-    codec: Mapping[str, Any]
+    codec: Mapping[str, Any]  # of a bundled codec, the shapes of its tensors
     codec_projections: frozenset[str]  # tensors that the codec stores although its config does not imply them
     never_stop: Mapping[str, Fixed]  # Random weights cannot tell when to stop. With these parameters they never do.
     variant: str | None = None
+
+
+class BundledCodec(NamedTuple):
+    """Describes a codec that is one `torch.save` file among its talker's, and has no config of its own."""
+
+    file: Callable[[ConfigFile], str]  # its name, from the talker's config.json
+    table: Callable[[ConfigFile, Mapping[str, Shape]], NameTable]  # from that and the shapes of the stored tensors
 
 
 class Family(NamedTuple):
@@ -52,3 +59,4 @@ class Family(NamedTuple):
     pipeline: MakePipeline = speech_pipeline
     sample_rate: int | None = None  # of a talker's codec, where config.json does not state it
     published: Mapping[str, Callable[[ConfigFile], bool]] = {}  # by a codec's hub id: whether a config has its sizes
+    bundled_codec: BundledCodec | None = None

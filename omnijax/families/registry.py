@@ -53,6 +53,10 @@ def with_variant(talker: Checkpoint, variant: str | None) -> Checkpoint:
 
 def checked_table(checkpoint: Checkpoint) -> NameTable:
     """Returns the checkpoint's name table, after checking that it accounts for every tensor."""
-    table = family_of(checkpoint.config).table(checkpoint.config, checkpoint.tensors)
-    table.check({name: info.shape for name, info in checkpoint.tensors.items()}, checkpoint.name)
+    family, shapes = family_of(checkpoint.config), {name: info.shape for name, info in checkpoint.tensors.items()}
+    if checkpoint.is_bundled and family.bundled_codec:
+        table = family.bundled_codec.table(ConfigFile(checkpoint.config.values, checkpoint.name), shapes)
+    else:
+        table = family.table(checkpoint.config, checkpoint.tensors)
+    table.check(shapes, checkpoint.name)
     return table

@@ -70,6 +70,7 @@ class CodecFormat:
     hop: int  # samples per channel in a frame
     num_codebooks: int
     codebook_size: int
+    pads_clips: bool = False  # whether silence completes a clip's last frame, which is otherwise dropped
 
 
 class CodecModel(nnx.Module, abc.ABC):
@@ -80,6 +81,8 @@ class CodecModel(nnx.Module, abc.ABC):
     """
 
     format: CodecFormat
+    frame_bytes = 0
+    """Gives the temporary memory that one frame of a call takes, if that is large beside the weights."""
 
     def prepare_for_graphs(self) -> None:
         """Rearranges the weights in place, to compile slower and replay faster. By default it does nothing."""

@@ -48,6 +48,8 @@ class TransformerConfig:
     rope_base: float
     gated: bool = False
     bias: bool = False
+    qkv_bias: bool = False  # a bias on the queries, keys and values, even without `bias`
+    rounded_rope: bool = False  # whether the cosines and sines are rounded to bfloat16
     qk_norm: bool = False
     layer_scale: bool = False
     final_norm: bool = False
@@ -60,7 +62,8 @@ class Layer(nnx.Module):
         self.config = config
         self.dtype, self.stacked = jnp.dtype(init.dtype), bool(init.stack)
         self.attention_norm = Norm(config.width, config.norm, config.norm_eps, init)
-        self.qkv = Linear(config.width, (config.heads + 2 * config.kv_heads) * config.head_dim, init, bias=config.bias)
+        qkv_width = (config.heads + 2 * config.kv_heads) * config.head_dim
+        self.qkv = Linear(config.width, qkv_width, init, bias=config.bias or config.qkv_bias)
         self.query_norm = Norm(config.head_dim, config.norm, config.norm_eps, init) if config.qk_norm else None
         self.key_norm = Norm(config.head_dim, config.norm, config.norm_eps, init) if config.qk_norm else None
         self.out = Linear(config.heads * config.head_dim, config.width, init, bias=config.bias)
@@ -184,7 +187,8 @@ class Transformer(nnx.Module):
         return (x if self.norm is None else self.norm(x)), cache
 
     def _angles(self, packing: Packing) -> tuple[jax.Array, jax.Array]:
-        return rope_angles(packing.rows.position, self.config.head_dim, self.config.rope_base)
+        config = self.config
+        return rope_angles(packing.rows.position, config.head_dim, config.rope_base, rounded=config.rounded_rope)
 
 
 class PagedTransformer(Transformer):
@@ -242,7 +246,9 @@ class DepthTransformer(Transformer):
             if config.kv_heads < config.heads:  # A frame has so few keys that a copy for each head costs nothing.
                 key, value = (jnp.repeat(x, config.heads // config.kv_heads, axis=1) for x in (key, value))
             query, key = query.astype(value.dtype), key.astype(value.dtype)
-            return frame_attention(query, key, value, cache, layer, position, rope_base=config.rope_base)
+            return frame_attention(
+                query, key, value, cache, layer, position, rope_base=config.rope_base, rounded_rope=config.rounded_rope
+            )
 
         return self._run(x, cache, attend)
 

@@ -121,7 +121,7 @@ class Narrator:
         turn = Turn(text, result.frames)
         if request and self._prompts.converses:
             turn = Turn(text, result.frames, request.rows[request.carried_rows :].copy(), later_ids, list(result.drawn))
-        if len(turn.frames) and self._first is None:
+        if len(turn.frames) and self._first is None and self._may_stand_in(result):
             self._first = turn
         # Speech that was cut off no longer matches its text.
         if len(turn.frames) and result.finish_reason == "stop":
@@ -153,7 +153,16 @@ class Narrator:
                 ).talker.max_frames >= needed:
                     return request
             del before[0]
+        if self._prompts.needs_transcript and self._first and not clips_of(self._references):
+            with contextlib.suppress(InputError):  # It is left out if there is no room for it.
+                return self._requests.make(piece, [self._first.frames], {**options, "ref_text": self._first.text})
+            return self._requests.make(piece, [], options)
         return self._requests.make(piece, self._voice([]), options)
+
+    def _may_stand_in(self, result: GeneratorResult) -> bool:
+        """Tells whether a piece can be the reference of later ones. One that needs its text must be used whole."""
+        is_whole = result.finish_reason == "stop" and len(result.frames) <= self._requests.context_rows // 2
+        return is_whole or not self._prompts.needs_transcript
 
     def _voice(self, before: list[Turn]) -> SpeakerCodes:
         """Returns the references. With none a model picks a new speaker, so the first piece may stand in for one."""

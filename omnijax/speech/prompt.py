@@ -23,6 +23,7 @@ class Prompt(NamedTuple):
     later_ids: Sequence[int] = ()  # the text ids of the rows after the prompt
     carried_rows: int = 0  # the first rows, which earlier turns had too
     shared_rows: int = 0  # the first rows, which every prompt in this voice has
+    audio_rows: int | None = None  # how many rows hold a frame, if a text row's codes do not tell it from those
 
 
 class Turn(NamedTuple):
@@ -46,6 +47,7 @@ class PromptBuilder(abc.ABC):
     speakers = 1  # how many references it takes
     is_dialogue = False  # whether the text says which of them speaks
     needs_text = True
+    needs_transcript = False  # whether a reference must come with `ref_text`. It is then cloned, and never continued
     spare_steps = 0  # how many steps of one prompt may give nothing to play
     levels_references = True  # whether a clip's loudness is adjusted before it is encoded
 

@@ -152,7 +152,7 @@ class RequestMaker:
             inputs={TALKER: talker, CODEC: codec},
             outputs=(CODEC,),
             notices=tuple(notices),
-            audio_rows=int(np.count_nonzero(rows[:, 1] != rows[0, 1])),  # Every prompt opens with a row of text.
+            audio_rows=_audio_rows(prompt),
             carried_rows=prompt.carried_rows,
         )
 
@@ -173,8 +173,9 @@ class RequestMaker:
         """Returns the checked options, with the model's defaults for those that were left out."""
         chosen: Any = {**self.defaults, **checked_options(options)}
         if chosen.get("ref_mode") == "clone":
-            chosen.pop("ref_text", None)
-        elif chosen.get("ref_mode") and "ref_text" not in self.prompts.takes:
+            if not self.prompts.needs_transcript:
+                chosen.pop("ref_text", None)
+        elif chosen.get("ref_mode") and ("ref_text" not in self.prompts.takes or self.prompts.needs_transcript):
             raise InputError("this model cannot continue a clip; leave ref_mode out", "ref_mode")
         elif chosen.get("ref_mode") and not chosen.get("ref_text", "").strip():
             raise InputError("ref_mode continuation needs the reference's transcript, ref_text", "ref_mode")
@@ -210,6 +211,12 @@ def check_unicode(text: object) -> None:
     """Raises unless `text` is a string that can be encoded."""
     if not is_text(text):
         raise InputError(f"the text must be a string of valid Unicode, not {described(text)}", "text")
+
+
+def _audio_rows(prompt: Prompt) -> int:
+    """Counts the rows that hold a frame. Every prompt opens with a row of text."""
+    codes = prompt.rows[:, 1]
+    return int(np.count_nonzero(codes != codes[0])) if prompt.audio_rows is None else prompt.audio_rows
 
 
 def _is_blank(value: object) -> bool:

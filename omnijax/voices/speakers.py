@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from omnijax.voices.store import OPENAI_VOICES, DamagedVoiceError, Voice, VoiceS
 logger = logging.getLogger(__name__)
 
 _Stored = TypeVar("_Stored")
+
+
+class Sample(NamedTuple):
+    """Holds a new speaker's WAV file with its words, for a model that cannot clone a clip without them."""
+
+    clip: bytes
+    ref_text: str
 
 
 class Speakers:
@@ -28,7 +35,7 @@ class Speakers:
         references: ReferenceEncoder,
         model_name: str,
         model_digest: str,
-        generate_sample: Callable[[str], bytes | None],
+        generate_sample: Callable[[str], bytes | Sample | None],
     ) -> None:
         self.store, self._references, self._generate_sample = store, references, generate_sample
         self._model_name, self._model = model_name, model_digest or model_name
@@ -81,9 +88,12 @@ class Speakers:
     def _stored_or_made(self, name: str) -> tuple[Voice, bytes] | None:
         if stored := self._find(name, self.store.read, lambda pair: pair[0]) or self._unsaved.get(name):
             return stored
-        if (clip := self._generate_sample(name)) is None:
+        if (sample := self._generate_sample(name)) is None:
             return None
-        voice = Voice(name=name, mime_type="audio/wav", made_by=self._model_name, sha256=f"unsaved {name}")
+        clip, ref_text = sample if isinstance(sample, Sample) else (sample, None)
+        voice = Voice(
+            name=name, mime_type="audio/wav", ref_text=ref_text, made_by=self._model_name, sha256=f"unsaved {name}"
+        )
         try:
             for is_damaged in (False, True):  # Another process may have come first, and then its voice is kept.
                 self.store.write(voice, clip, only_if_absent=not is_damaged, model=self._model)
