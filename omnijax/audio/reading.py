@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import io
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -48,17 +48,26 @@ def decode_clip(data: bytes) -> tuple[np.ndarray, int]:
 
     If the rate or the channels change, as in files joined end to end, the clip gets the highest rate, and stereo.
     """
-    import av
-
     if not data:
         raise InputError("the reference audio is empty", "ref_audio")
+    with opened_clip(io.BytesIO(normalize_header(data))) as (frames, _):
+        return _joined(_parts(frames))
+
+
+@contextlib.contextmanager
+def opened_clip(file: IO[bytes]) -> Iterator[tuple[Iterator[Any], float]]:
+    """Yields the frames of a seekable audio file, and its seconds if it states them, or else 0."""
+    import av
+
+    big_endian = file.read(4) == b"RIFX"
+    file.seek(0)
     # FFmpeg searches 16-bit PCM for a compressed stream in disguise. Unchecked, that costs ten times the decoding.
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_probe_packets": "1"}
     # PyAV 18, the last for Python 3.11, otherwise refuses a file whose tags are not UTF-8.
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(io.BytesIO(normalize_header(data)), "r", options=options, **lenient) as container:
-            return _joined(_parts(_readable_frames(container, big_endian=data.startswith(b"RIFX"))))
+        with av.open(file, "r", options=options, **lenient) as container:
+            yield _readable_frames(container, big_endian=big_endian), (container.duration or 0) / av.time_base
     except InputError:
         raise
     except (av.FFmpegError, ValueError, IndexError):
@@ -118,7 +127,7 @@ def _parts(frames: Iterator[Any]) -> list[_Part]:
         if on_long and samples > min(_SHORT_CLIP_SECONDS * rate, _SHORT_CLIP_SAMPLES / channels):
             on_long()
             on_long = None
-        parts[-1].frames.append(_frame_samples(frame))
+        parts[-1].frames.append(frame_samples(frame))
     return parts
 
 
@@ -168,7 +177,7 @@ def _readable_frames(container: Any, *, big_endian: bool) -> Iterator[Any]:
             yield from decoder.decode(packet)
 
 
-def _frame_samples(frame: Any) -> np.ndarray:
+def frame_samples(frame: Any) -> np.ndarray:
     """Returns a frame as float32 [channels, samples]."""
     if frame.format.is_planar:
         return to_float(frame.to_ndarray())

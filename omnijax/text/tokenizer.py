@@ -31,8 +31,8 @@ class Tokenizer:
                 "truncation": None,
                 "padding": None,
             }
-            self._full = _compiled(definition)
-            self._plain = _compiled(definition | {"added_tokens": []})
+            self._full = compile_tokenizer(definition)
+            self._plain = compile_tokenizer(definition | {"added_tokens": []})
         except Exception as error:  # tokenizers raises a bare Exception.
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
         self._added = {token["id"]: token["content"] for token in definition.get("added_tokens", [])}
@@ -145,7 +145,8 @@ def _qwen_definition(vocabulary: Path) -> dict[str, Any]:
     }
 
 
-def _compiled(definition: dict[str, Any]) -> Any:
+def compile_tokenizer(definition: dict[str, Any]) -> Any:
+    """Returns the tokenizer that the contents of a tokenizer.json define, ready to encode."""
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
     # From tokenizers 1.0 on, only a compiled tokenizer can encode.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
