@@ -4,15 +4,15 @@ They are put together as bytes. NumPy would take a call for each stream or field
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from omnijax.engine.pipeline import GeneratorStage, Stage, TransformStage
+from omnijax.engine.pipeline import GeneratorStage, SourceRows, Stage, TransformStage, Windows, WindowStage
 from omnijax.engine.plan import GeneratorPlan
 from omnijax.engine.request import SETTINGS
-from omnijax.engine.steps import IN_EDGE, ON_DEVICE, GeneratorBatch, TransformBatch
+from omnijax.engine.steps import IN_EDGE, ON_DEVICE, UPLOADED_ROWS, GeneratorBatch, TransformBatch, WindowBatch
 from omnijax.engine.stream import GeneratorProgress, Span
 from omnijax.models.sampling import Sampling
 from omnijax.pallas_kernels import Segments
@@ -23,6 +23,8 @@ _NO_SPAN = _PLACE.pack(0, 0, 0, -1) + b"".join(struct.pack(kind, kind == "f") fo
 
 def batch_of(stage: Stage, plan: Any, spans: Sequence[Span], items: int = 0, segments: int = 0) -> Any:
     """Returns a step's inputs, in the smallest shape that holds the spans and at least `items` and `segments`."""
+    if isinstance(stage, WindowStage):
+        return _window_batch(stage, spans, plan.shape_for(items, max(segments, len(spans)))[1])
     items, segments = max(items, sum([span.length for span in spans])), max(segments, len(spans))
     if isinstance(stage, GeneratorStage):
         return _generator_batch(stage, plan, spans, *plan.shape_for(items, segments))
@@ -30,6 +32,20 @@ def batch_of(stage: Stage, plan: Any, spans: Sequence[Span], items: int = 0, seg
         # A tail is padded to a whole chunk, so that `omnijax say` needs one codec program and not one for each length.
         items = max(items, min(plan.max_chunk, plan.buckets[-1]))
     return _transform_batch(stage, spans, *plan.shape_for(items, segments))
+
+
+def vector_blocks(spans: Sequence[Span], width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields the inputs of each upload that a generator's step needs first. Most steps need none."""
+    parts = [
+        progress.input.vectors[slice(*np.searchsorted(progress.vector_rows, [first, first + length]))]
+        for progress, first, length in spans
+        if first < progress.prompt_rows and len(progress.vector_rows)
+    ]
+    count = sum(map(len, parts))
+    if count:
+        vectors = np.concatenate([*parts, np.zeros((-count % UPLOADED_ROWS, width))], dtype=np.float32)
+        for first in range(0, count, UPLOADED_ROWS):
+            yield np.array([first], np.int32), vectors[first : first + UPLOADED_ROWS]
 
 
 def _generator_batch(
@@ -42,8 +58,7 @@ def _generator_batch(
     ]
     slot, position, length, frame_index, *settings = _columns(records, count, _NO_SPAN)
     fields = {name: column.view(kind) for (name, kind), column in zip(SETTINGS.items(), settings, strict=True)}
-    width = 4 * plan.context_pages
-    pages = _table([span.progress.pages.tobytes().ljust(width, b"\0") for span in spans], count, bytes(width))
+    pages = _page_table((span.progress for span in spans), count, plan.context_pages)
 
     rows: Any = np.full((size, stage.row_width), ON_DEVICE, np.int32)
     start = 0
@@ -53,7 +68,19 @@ def _generator_batch(
         elif (index := first - progress.prompt_rows) < progress.num_items or index < progress.steps_replayed:
             _fill_row(rows[start], progress, index)
         start += num_rows
-    return GeneratorBatch(rows, Segments(slot, position, length), pages, Sampling(frame_index=frame_index, **fields))
+    batch = GeneratorBatch(rows, Segments(slot, position, length), pages, Sampling(frame_index=frame_index, **fields))
+    if plan.source_pages:
+        pages = _page_table((span.progress.source for span in spans), count, plan.source_pages)
+        counts: Any = np.array([span.progress.source_rows for span in spans] + [0] * (count - len(spans)), np.int32)
+        batch = batch._replace(source=SourceRows(pages, counts))
+    if stage.num_extras:
+        extras = _table([span.progress.extras for span in spans], count, bytes(4 * stage.num_extras))
+        batch = batch._replace(extras=extras.view(np.float32))
+    return batch
+
+
+def _page_table(holders: Iterable[GeneratorProgress], count: int, pages: int) -> Any:
+    return _table([holder.pages.tobytes().ljust(4 * pages, b"\0") for holder in holders], count, bytes(4 * pages))
 
 
 def _fill_row(row: np.ndarray, progress: GeneratorProgress, index: int) -> None:
@@ -81,6 +108,21 @@ def _transform_batch(stage: TransformStage, spans: Sequence[Span], size: int, co
         start += length
     *segments, num_given = _columns(records, count, bytes(_PLACE.size))
     return TransformBatch(items, Segments(*segments), num_given)
+
+
+def _window_batch(stage: WindowStage, spans: Sequence[Span], count: int) -> WindowBatch:
+    width = stage.overlap.past + stage.chunking.most + stage.overlap.ahead
+    items: Any = np.zeros((count, width, *stage.item_shape), np.int32)
+    noise: Any = np.full((count, width, stage.noise_width), np.nan, np.float32)
+    places: Any = np.zeros((count, 3 + stage.num_settings), np.uint32)
+    for index, (progress, position, _) in enumerate(spans):
+        start = position - stage.overlap.past
+        for target, given in ((items, progress.items), (noise, progress.input.noise)):
+            if given is not None and len(part := given[max(start, 0) : start + width]):
+                target[index, max(-start, 0) :][: len(part)] = part
+        places[index] = progress.stream.slot, position, progress.num_items, *progress.input.settings
+    slot, position, total = places[:, :3].T.astype(np.int32)
+    return WindowBatch(items, Windows(slot, position, total, places[:, 3:], noise))
 
 
 def _table(records: list[bytes], count: int, padding: bytes) -> Any:

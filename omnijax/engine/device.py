@@ -12,12 +12,13 @@ import numpy as np
 from omnijax.backend import runtime
 from omnijax.backend.cuda.graphs import CAPTURE_ERRORS, Graphs
 from omnijax.backend.program import Program, State
-from omnijax.engine.batches import batch_of
+from omnijax.engine.batches import batch_of, vector_blocks
 from omnijax.engine.pace import Pace
 from omnijax.engine.pipeline import GeneratorStage, Pipeline
-from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan
+from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan, WindowPlan
+from omnijax.engine.readers import MAX_ROUNDS_PER_SOURCE_STEP
 from omnijax.engine.prefixes import Copy
-from omnijax.engine.steps import StageState, copy_step, empty_state, step_of
+from omnijax.engine.steps import UPLOADED_ROWS, StageState, copy_step, empty_state, step_of, upload_step
 from omnijax.engine.stream import Span
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 _TYPICAL_CHUNK = 4  # items
 _NO_COPY = np.zeros(4, np.int32)
 _COPIES_IN_FLIGHT = 64  # Past this many, the host waits for the oldest.
+_UPLOADS_IN_FLIGHT = 16
+_WINDOWS_SHARE = 8  # About one stream in this many has a window in a call.
 
 Result = Any
 """A step's output, which may not be there yet: a JAX array, or a `Pending` that acts like one."""
@@ -46,9 +49,19 @@ class Device:
             for name, stage in chain.stages.items()
             if plan[name].kept
         }
+        self._vector_widths = {
+            name: stage.vector_width
+            for name, stage in chain.stages.items()
+            if isinstance(stage, GeneratorStage) and stage.vector_width
+        }
+        self.uploaders = {
+            name: Program(f"{name}_upload", upload_step, chain.stages[name], keep=runtime.on_gpu(), graphs=graphs)
+            for name in self._vector_widths
+        }
         self._to_capture = list(chain.stages) if graphs else []
         self.graphs: dict[str, Graphs] = {}
         self._copy_graphs: dict[str, Graphs] = {}
+        self._upload_graphs: dict[str, Graphs] = {}
         self.states: dict[str, StageState] = {}
         self.reset()
 
@@ -69,8 +82,11 @@ class Device:
     def run(self, name: str, spans: Sequence[Span], items: int = 0, segments: int = 0) -> Result:
         """Queues a step of the named stage, in a shape that also holds `items` and `segments`."""
         program, batch = self.programs[name], batch_of(self.stages[name], self.plan[name], spans, items, segments)
+        if name in self.uploaders:
+            for block in vector_blocks(spans, self._vector_widths[name]):
+                self._upload(name, block)
         if name in self.graphs:
-            return program.replay(self.graphs[name], batch, after=self.graphs.get(self._ring_owner(name) or ""))
+            return program.replay(self.graphs[name], batch, after=self.graphs.get(self._runs_after(name) or ""))
         state, result = program(self._state(name), batch)
         self._keep_state(name, state)
         result.copy_to_host_async()
@@ -88,18 +104,23 @@ class Device:
         """Returns an empty call of every shape of every program, as `compile_all` takes them."""
         copies = [(copier, self.states[name].own, _NO_COPY) for name, copier in self.copiers.items()]
         steps = [(self.programs[name], self._state(name), x) for name in self.stages for x in self._empty_batches(name)]
-        return copies + steps
+        uploads = [(each, self.states[name].vectors, self._no_upload(name)) for name, each in self.uploaders.items()]
+        return copies + uploads + steps
 
     def warm_up(self) -> None:
         """Captures what can be captured and runs every compiled shape once. Nothing else may use the GPU meanwhile."""
         while self._to_capture and (failed := self._capture(self._to_capture)):
             # Stages that share a state cannot pass it by way of the host, so they have graphs together or not at all.
-            self._to_capture = [name for name in self._to_capture if name != failed and not self._memory_owners]
+            sharing = {*self._memory_owners, *self._memory_owners.values()}
+            dropped = sharing if failed in sharing else {failed}
+            self._to_capture = [name for name in self._to_capture if name not in dropped]
             self.reset()  # The failure may have freed a ring that the other graphs point to, so they go too.
         self._to_capture = []
         for name, plan in self.plan.items():
             if plan.kept:
                 self.copy(name, Copy(0, 0))
+            if name in self.uploaders:
+                self._upload(name, self._no_upload(name))
             for shape in plan.shapes:
                 self.run(name, [], *shape).block_until_ready()
 
@@ -108,16 +129,32 @@ class Device:
         slots, step_s = min(plan.slots for plan in self.plan.values()), []
         counts = sorted({min(2**power, slots) for power in range(slots.bit_length() + 1)})
         for streams in counts:
-            step_s.append(0.0)
-            for name, plan in self.plan.items():
-                generates = isinstance(plan, GeneratorPlan)
-                size = min(streams if generates else _TYPICAL_CHUNK * streams, plan.buckets[-1])
-                step_s[-1] += _seconds(self.run, name, [], size, size * generates) * streams / size
+            step_s.append(sum(self._round_share_s(name, streams) for name in self.plan))
         if not runtime.on_gpu():  # A CPU pays for a bucket's padding, so five streams cost what eight do.
             step_s = [step_s[bisect.bisect_left(counts, streams + 1)] for streams in range(slots)]
             counts = list(range(1, slots + 1))
         frame_s = max((plan.item_s for plan in self.plan.values() if isinstance(plan, TransformPlan)), default=0)
         return Pace(counts, step_s, frame_s)
+
+    def _round_share_s(self, name: str, streams: int) -> float:
+        """Returns the time that the named stage takes for one frame of each of that many streams."""
+        if isinstance(plan := self.plan[name], WindowPlan):
+            size = min(max(streams // _WINDOWS_SHARE, 1), plan.buckets[-1])
+            return _seconds(self.run, name, [], size, size) * streams / (size * plan.max_chunk)
+        generates = isinstance(plan, GeneratorPlan)
+        size = min(streams if generates else _TYPICAL_CHUNK * streams, plan.buckets[-1])
+        rounds = MAX_ROUNDS_PER_SOURCE_STEP if generates and name in self._memory_owners.values() else 1
+        return _seconds(self.run, name, [], size, size * generates) * streams / size / rounds
+
+    def _upload(self, name: str, block: Any) -> None:
+        if name in self.graphs:
+            self.uploaders[name].replay(self._upload_graphs[name], block)
+        else:
+            vectors, _ = self.uploaders[name](self.states[name].vectors, block)
+            self.states[name] = self.states[name]._replace(vectors=vectors)
+
+    def _no_upload(self, name: str) -> Any:
+        return np.zeros(1, np.int32), np.zeros((UPLOADED_ROWS, self._vector_widths[name]), np.float32)
 
     def _capture(self, names: list[str]) -> str | None:
         """Captures all the named stages, or none. Returns the name of the one that could not be captured."""
@@ -126,7 +163,7 @@ class Device:
             edge._replace(via_host=True) if (edge.source in names) != (edge.target in names) else edge
             for edge in self._chain.edges
         ]
-        graphs, copy_graphs = {}, {}
+        graphs, copy_graphs, upload_graphs = {}, {}, {}
         for name in reversed(names):
             # The loop leaves a generator's result unread for a round, and a transform's for two, with one to spare.
             generates = isinstance(self.stages[name], GeneratorStage)
@@ -140,11 +177,15 @@ class Device:
                     copy_graphs[name] = graphs[name].on_same_stream(results_kept=_COPIES_IN_FLIGHT)
                     own = self.copiers[name].capture(copy_graphs[name], self.states[name].own, _NO_COPY)
                     self.states[name] = self.states[name]._replace(own=own)
+                if name in self.uploaders:
+                    uploads = upload_graphs[name] = graphs[name].on_same_stream(results_kept=_UPLOADS_IN_FLIGHT)
+                    vectors = self.uploaders[name].capture(uploads, self.states[name].vectors, self._no_upload(name))
+                    self.states[name] = self.states[name]._replace(vectors=vectors)
             except CAPTURE_ERRORS as error:
                 logger.warning("The %s runs without CUDA graphs, much more slowly: %.300s", name, error)
                 self.edges = list(self._chain.edges)
                 return name
-        self.graphs, self._copy_graphs = graphs, copy_graphs
+        self.graphs, self._copy_graphs, self._upload_graphs = graphs, copy_graphs, upload_graphs
         logger.info("Steps run as CUDA graphs: %s", ", ".join(names))
         return None
 
@@ -155,6 +196,12 @@ class Device:
         """Returns the stage whose outgoing ring the named one reads, if it reads one."""
         rings = (edge for edge in self.edges if edge.capacity and not edge.via_host)
         return next((edge.source for edge in rings if edge.target == name), None)
+
+    def _runs_after(self, name: str) -> str | None:
+        """Returns the stage whose last queued step may write what the named one's next step reads."""
+        plan = self.plan[name]
+        is_reader = isinstance(plan, GeneratorPlan) and plan.source_pages
+        return self._memory_owners[name] if is_reader else self._ring_owner(name)
 
     def _state(self, name: str) -> StageState:
         state, source = self.states[name], self._ring_owner(name)

@@ -15,10 +15,10 @@ import numpy as np
 
 from omnijax.engine.client import Handle, Load
 from omnijax.engine.device import Device, Result
-from omnijax.engine.pipeline import GeneratorStage
-from omnijax.engine.request import Chunk, Failed, GeneratorInput, Request, Sink
+from omnijax.engine.pipeline import GeneratorStage, WindowStage
+from omnijax.engine.request import HAS_VECTOR, Chunk, Failed, GeneratorInput, Request, Sink, TransformInput
 from omnijax.engine.scheduler import Scheduler
-from omnijax.engine.stream import Span, Stream
+from omnijax.engine.stream import Span, Stream, WindowProgress
 from omnijax.errors import EngineError
 
 logger = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class Loop:
                 raise EngineError("the weights were changed, but CUDA graphs hold the old ones; omit for_server")
             if self._sinks:
                 raise EngineError("the weights were changed while requests are running; let those end first")
-            for program in (*programs, *self.device.copiers.values()):
+            for program in (*programs, *self.device.copiers.values(), *self.device.uploaders.values()):
                 program.reload_weights()
             for prefixes in self.scheduler.prefixes.values():
                 prefixes.clear()
@@ -143,6 +143,15 @@ class Loop:
                 assert isinstance(given, GeneratorInput)
                 item_shape, row_shape = given.items.shape[1:], (stage.row_width,)
                 fits = given.rows.shape[1:] == row_shape and len(item_shape) == 1 and item_shape <= row_shape
+                fits = fits and len(given.extras) == stage.num_extras
+                if fits and (stage.vector_width or given.vectors is not None):
+                    count = np.count_nonzero(given.rows[:, -1] == HAS_VECTOR)
+                    fits = not count if given.vectors is None else given.vectors.shape == (count, stage.vector_width)
+            elif isinstance(stage, WindowStage):
+                assert isinstance(given, TransformInput)
+                fits = given.items.shape[1:] == stage.item_shape and len(given.settings) == stage.num_settings
+                fits = fits and all(0 <= value < 2**32 for value in given.settings)
+                fits = fits and (given.noise is None or given.noise.shape[1:] == (stage.noise_width,))
             else:
                 fits = given.items.shape[1:] == stage.item_shape
             if not fits:
@@ -181,12 +190,14 @@ class Loop:
     def _read_output(self) -> None:
         step = self._transforming.popleft()
         output, start, now = np.asarray(step.result, copy=False), 0, time.monotonic()
+        if stride := isinstance(step.spans[0].progress, WindowProgress) and output.shape[1]:
+            output = output.reshape(-1, *output.shape[2:])
         for span in step.spans:
             # A copy, or a slow listener's chunk would keep the whole batch alive. NumPy's own would give up the GIL,
             # and wait to get it back, for every chunk.
             chunk = np.frombuffer(bytearray(output[start : start + span.length].data), output.dtype)
             self.scheduler.on_output(span, chunk.reshape(-1, *output.shape[1:]), now)
-            start += span.length
+            start += stride or span.length
         self._deliver()
 
     def _deliver(self) -> None:

@@ -5,7 +5,7 @@ A stage is a module, so it holds weights and no state. Its step takes the items 
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from omnijax.engine.plan import GeneratorPlan, TransformPlan
 
 
+class SourceRows(NamedTuple):
+    """Says where each segment's stream lies in the paged state of the generator that is being read."""
+
+    page_table: jax.Array  # [segments, that generator's context pages]
+    count: jax.Array  # [segments]: how many rows it has. A step needs more only once there will be no more.
+
+
 class Rows(NamedTuple):
     """Holds the packed input of a generator's step."""
 
@@ -26,7 +33,10 @@ class Rows(NamedTuple):
     segments: Segments
     page_table: jax.Array  # [segments, context pages]
     drawing_slot: jax.Array  # [segments]: each segment's slot, or one past the last where its prompt goes on
-    memory: State = None  # the state of the transform before it, if an edge joins them
+    memory: State = None  # the state of the stage before it, if an edge without a ring joins them
+    source: "SourceRows | None" = None  # if that stage is a generator
+    vectors: jax.Array | None = None  # [rows, vector width]: the request's, in rows that end in `HAS_VECTOR`
+    extras: jax.Array | None = None  # float32 [segments, number of extras]
 
 
 class GeneratorStage(nnx.Module, abc.ABC):
@@ -40,6 +50,14 @@ class GeneratorStage(nnx.Module, abc.ABC):
     frame_width: int
     max_rows: int
     frame_limit: int | None = None  # A frame that holds an id this high is not passed on. It needs `Edge.via_host`.
+    vector_width: int = 0  # of the vectors that a request may give for rows of its prompt
+    num_extras: int = 0  # how many numbers of the stage's own a request gives beside its sampling settings
+    context_limit: int | None = None  # how many rows a stream may have, in place of the plan's usual limit
+    rewinds: bool = False
+    """Says that a step ignores all that its slot holds of rows at and after its segment's position.
+
+    The state after a prompt then serves for any beginning of that prompt, and requests give `marks`, not `shared`.
+    """
 
     @abc.abstractmethod
     def init_state(self, plan: "GeneratorPlan") -> State:
@@ -77,6 +95,42 @@ class TransformStage(nnx.Module, abc.ABC):
         """Transforms the items. A segment that starts at position 0 ignores what its slot held."""
 
 
+class Overlap(NamedTuple):
+    """Says how many items a window has on each side of its own chunk."""
+
+    past: int
+    ahead: int
+    lag: int = 0  # how many items the output of any window but the last ends before its chunk does
+
+
+class Windows(NamedTuple):
+    """Describes one window of each of several streams. Every field has the axis of the windows first."""
+
+    slot: jax.Array
+    position: jax.Array  # of the chunk's first item
+    total: jax.Array  # the stream's items so far; 0 in padding. A window that reaches the last of them is the last.
+    settings: jax.Array  # uint32 [windows, number of settings]
+    noise: jax.Array  # float32 [windows, items, noise width]: the request's for each item, or NaN
+
+
+class WindowStage(TransformStage):
+    """Works on overlapping windows, each around a chunk of `chunking.most` items, which come by way of the host.
+
+    A window runs once an item beyond its end has come, or the input has ended. `item_bytes` is that of one window.
+    """
+
+    overlap: Overlap
+    num_settings: int = 0
+    noise_width: int = 0
+
+    @abc.abstractmethod
+    def step(self, state: State, items: jax.Array, segments: Any) -> tuple[State, jax.Array]:
+        """Transforms items [windows, past + chunk + ahead, ...], which `segments`, a `Windows`, describes.
+
+        Returns [windows, lag + chunk + ahead, ...]. Each window's output begins where that of the one before ended.
+        """
+
+
 Stage = GeneratorStage | TransformStage
 
 
@@ -85,6 +139,11 @@ class Edge(NamedTuple):
 
     An edge from a transform has no ring. Its target, a generator, starts once the transform has taken all of a
     stream's items, and is given the transform's state as `Rows.memory`.
+
+    Between two generators, an edge without a ring makes the target a reader, which is given the source's state
+    likewise. A reader's prompt is longer than its source's. It takes row i of it once the source has taken its own
+    row i, and draws frame k once the source has fed its own frame k back, or has ended. If the source ends without
+    feeding any back, the reader draws nothing.
     """
 
     source: str
@@ -120,6 +179,10 @@ def _check(edge: Edge, source: Stage, target: Stage) -> None:
         if edge.capacity or edge.via_host or not isinstance(target, GeneratorStage):
             raise ValueError(f"{edge.source} is a transform, so its edge must end at a generator, and has no ring")
     elif edge.capacity < 1:
-        raise ValueError(f"{edge.source} is a generator, so its edge must have a capacity")
+        if edge.via_host or not isinstance(target, GeneratorStage):
+            raise ValueError(f"{edge.source} is a generator, so its edge must have a capacity")
+    elif isinstance(target, WindowStage):
+        if not edge.via_host or edge.capacity <= target.chunking.most + target.overlap.ahead:
+            raise ValueError(f"{edge.target} takes windows, so its edge needs via_host and room for more than one")
     elif source.frame_limit is not None and not edge.via_host:
         raise ValueError(f"{edge.source} holds some frames back, so its edge needs via_host")

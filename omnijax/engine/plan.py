@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from omnijax.engine.pipeline import GeneratorStage, Pipeline, Stage, TransformStage
+from omnijax.engine.pipeline import GeneratorStage, Pipeline, Overlap, Stage, TransformStage, WindowStage
 from omnijax.errors import DeviceMemoryError
 from omnijax.pallas_kernels import PAGE_ROWS
 
@@ -33,6 +33,7 @@ _GPU_ROW_BUCKETS: tuple[int, ...] = (16, 64, 128, 256, 384, 512, 768, 1024)
 _GPU_ITEM_BUCKETS = (2, 16, 64, 128, 256, 512)
 _CPU_ROW_BUCKETS: tuple[int, ...] = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
 _LEAST_PROMPT_BUCKET = 16
+_GPU_WINDOW_BUCKETS = (1, 2, 4, 8, 16)
 _CPU_ITEM_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -63,6 +64,8 @@ class GeneratorPlan(StagePlan):
     frame_width: int = 1
     frame_limit: int | None = None
     typical_pages: int = TYPICAL_PAGES  # of one stream
+    rewinds: bool = False  # as the stage does
+    source_pages: int = 0  # of a reader: the most that one stream may hold in its source
 
     @property
     def context_rows(self) -> int:
@@ -91,6 +94,17 @@ class TransformPlan(StagePlan):
             return [(self.max_chunk, min(self.slots, self.max_chunk // self.block))]
         # In a large call, chunks average more than four items.
         return [(items, min(items, self.slots, max(items // 4, 32))) for items in self.buckets]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WindowPlan(TransformPlan):
+    """Adds the sizes of a transform's windows. Its buckets count windows."""
+
+    overlap: Overlap
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(windows, windows) for windows in self.buckets]
 
 
 Plan = Mapping[str, StagePlan]
@@ -137,8 +151,8 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     slot = _state_bytes(batched, slots=1, pages=0) * 9 // 8
     typical_slot = slot + typical_pages * page
 
-    most_rows = max(stage.max_rows for stage in stages if isinstance(stage, GeneratorStage))
-    wanted_context = pages_for(min(most_rows, MAX_CONTEXT_ROWS))
+    generators = [stage for stage in stages if isinstance(stage, GeneratorStage)]
+    wanted_context = pages_for(max(min(x.max_rows, x.context_limit or MAX_CONTEXT_ROWS) for x in generators))
     least_slots = max_streams if exact else 1
     needed = fixed + least_slots * typical_slot + min(wanted_context, _MIN_CONTEXT_PAGES) * page
     if free_bytes < needed:
@@ -151,7 +165,7 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     context_pages = min(wanted_context, (free_bytes - fixed - least_slots * typical_slot) // page)
     kept = dict.fromkeys(pipeline.stages, 0)
     for name, stage in pipeline.stages.items():
-        if stage in batched and state_axes(stage) is not None:
+        if stage in batched and not isinstance(stage, WindowStage) and state_axes(stage) is not None:
             spare = free_bytes - fixed - least_slots * typical_slot - context_pages * page
             room = min(spare, (free_bytes - fixed) // _KEPT_SHARE, free_bytes if gpu else _CPU_CACHE_BYTES)
             most = _KEPT_BY_A_GENERATOR if isinstance(stage, GeneratorStage) else _KEPT_BY_A_TRANSFORM
@@ -171,6 +185,10 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
         else _transform_plan(stage, side_slots if stage in side else slots, growth, call_room, gpu=gpu)
         for name, stage in pipeline.stages.items()
     }
+    for edge in pipeline.edges:
+        source, target = plans[edge.source], plans[edge.target]
+        if not edge.capacity and isinstance(source, GeneratorPlan) and isinstance(target, GeneratorPlan):
+            plans[edge.target] = dataclasses.replace(target, source_pages=source.context_pages)
     return {name: dataclasses.replace(plan, kept=kept[name]) for name, plan in plans.items()}
 
 
@@ -221,11 +239,14 @@ def _generator_plan(
         frame_width=stage.frame_width,
         frame_limit=stage.frame_limit,
         typical_pages=typical_pages,
+        rewinds=stage.rewinds,
     )
 
 
 def _transform_plan(stage: TransformStage, slots: int, growth: float, room: int, *, gpu: bool) -> TransformPlan:
     most, buckets = stage.chunking.most, _item_buckets(stage, slots, room, gpu=gpu)
+    if isinstance(stage, WindowStage):
+        return WindowPlan(slots=slots, buckets=buckets, max_chunk=most, item_s=stage.item_s, overlap=stage.overlap)
     if block := stage.chunking.block:
         return TransformPlan(slots=slots, buckets=buckets, max_chunk=most, item_s=stage.item_s, block=block)
     return TransformPlan(slots=slots, buckets=buckets, max_chunk=most, chunk_growth=growth, item_s=stage.item_s)
@@ -235,6 +256,9 @@ def _item_buckets(stage: TransformStage, slots: int, room: int, *, gpu: bool) ->
     """Returns the sizes of a transform's calls. Those larger than one chunk must fit into `room` bytes together."""
     if stage.chunking.block:
         return (stage.chunking.most,)
+    if isinstance(stage, WindowStage):  # A CPU gains nothing from company.
+        useful = [size for size in _GPU_WINDOW_BUCKETS if gpu and size <= slots]
+        return (1, *(size for size in useful[1:] if stage.item_bytes * 2 * size <= room))
     # Streams make a frame a step, continuations bring as much again, and a busy GPU lets steps pass between calls.
     sizes, largest = (_GPU_ITEM_BUCKETS, max(8 * slots, 64)) if gpu else (_CPU_ITEM_BUCKETS, max(2 * slots, 16))
     buckets = _up_to(sizes, largest)

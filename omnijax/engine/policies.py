@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from omnijax.engine.admission import BACKGROUND_SHARE
 from omnijax.engine.pages import PagePool
-from omnijax.engine.plan import GeneratorPlan, TransformPlan, bucket_for
+from omnijax.engine.plan import GeneratorPlan, TransformPlan, WindowPlan, bucket_for
 from omnijax.engine.stream import GeneratorProgress, Span, TransformProgress
+from omnijax.engine.windows import WindowPolicy
 from omnijax.pallas_kernels import PAGE_ROWS
 
 STEPS_TO_DELIVER = 3
@@ -46,10 +47,11 @@ class GeneratorPolicy:
         self._plan, self.pages = plan, PagePool(plan)
         self._steps, self._background_turn, self._overload = 0, 0, 0.0
 
-    def next_step(self, capacity: int) -> list[Span]:
+    def next_step(self, capacity: int, prompt_rows: int = 2**30) -> list[Span]:
         """Returns the spans of the next step, driest player first, and counts them as queued.
 
         While someone is listening, background streams take turns in what the listeners leave of `capacity`.
+        The step is sized for at most `prompt_rows` rows of prompts.
         """
         self._steps += 1
         ready = [holder for holder in self.pages.holders if holder.can_step()]
@@ -59,7 +61,8 @@ class GeneratorPolicy:
         if self._steps % BACKGROUND_SHARE:  # Now and then the oldest prompt goes first, whatever it is.
             reading.sort(key=_can_wait)
         prompts = [(each, min(each.prompt_rows, each.stop_at) - each.rows_queued) for each in reading]
-        room, spans = self._rows_to_fill(len(generating) + sum(left for _, left in prompts), len(generating)), []
+        total = len(generating) + min(sum(left for _, left in prompts), prompt_rows)
+        room, spans = self._rows_to_fill(total, len(generating)), []
         for progress, wanted in generating + prompts:
             end = progress.rows_queued + (length := wanted if wanted < room else room)
             if length and (end <= len(progress.pages) * PAGE_ROWS or self.pages.grow(progress, end)):
@@ -184,8 +187,10 @@ class PiecePolicy:
         return spans
 
 
-def transform_policy(plan: TransformPlan) -> TransformPolicy | PiecePolicy:
+def transform_policy(plan: TransformPlan) -> TransformPolicy | PiecePolicy | WindowPolicy:
     """Returns the policy for a transform with this plan."""
+    if isinstance(plan, WindowPlan):
+        return WindowPolicy(plan)
     return PiecePolicy(plan) if plan.block else TransformPolicy(plan)
 
 

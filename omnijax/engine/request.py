@@ -21,6 +21,16 @@ SETTINGS = {
 }
 """What every generator step is told of a request, and the type of each, as `struct` and NumPy spell it."""
 
+HAS_VECTOR = -3
+"""As the last id of a prompt's row, gives that row the next of the request's vectors."""
+
+
+class Mark(NamedTuple):
+    """Names a beginning of a prompt that another request may have too, such as a conversation's earlier turns."""
+
+    rows: int
+    key: bytes  # a digest of those rows, and of their vectors
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class GeneratorInput:
@@ -28,6 +38,9 @@ class GeneratorInput:
 
     After the prompt, each step takes one item, which replaces the first ids of its row. Items come from here, from
     `Handle.append` or over an edge. Once they have run out for good, the generator goes on from its own rows.
+
+    If a reader's input is open, each item that is appended lets it take one more of its source's frames, and
+    closing the input ends the source.
     """
 
     rows: np.ndarray  # int32 [rows, row width]
@@ -47,6 +60,9 @@ class GeneratorInput:
     num_codebooks: int = 2**30
     spare_steps: int = 0  # how many steps may give no frame to pass on
     unplayed: int = 0  # how many of the first frames only prime the next stage, and are no part of the result
+    vectors: np.ndarray | None = None  # float32 [rows that end in `HAS_VECTOR`, vector width]
+    marks: tuple[Mark, ...] = ()  # shortest first, and each shorter than the prompt
+    extras: tuple[float, ...] = ()
 
     def packed_settings(self) -> bytes:
         """Returns the values of `SETTINGS`, end to end."""
@@ -62,6 +78,8 @@ class TransformInput:
     is_open: bool = False  # whether `Handle.append` may bring more items
     skipped: int = 0  # how many of the first items only prime the state, so that their output is dropped
     shared: int = 0  # how many of those other requests are likely to begin with too
+    settings: tuple[int, ...] = ()  # for a stage that takes windows; each from 0 to 2 ** 32 - 1
+    noise: np.ndarray | None = None  # likewise: float32 [the first items, noise width]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -84,10 +102,11 @@ class GeneratorResult(NamedTuple):
     finish_reason: FinishReason
     drawn: np.ndarray  # what every step drew, passed on or not
     looped: bool  # whether it was cut off for repeating itself
+    rows_reused: int = 0  # of the prompt, from the state that an earlier request left at one of its marks
 
 
 class Chunk(NamedTuple):
-    """Carries the next items of one stage's output."""
+    """Carries the next items of one stage's output. A generator that has a reader ends with an empty one."""
 
     stage: str
     items: np.ndarray

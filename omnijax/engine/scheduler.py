@@ -4,6 +4,7 @@ The host runs a step ahead. When a stream turns out to have stopped, whatever wa
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +13,14 @@ import numpy as np
 
 from omnijax.engine.admission import Occupancy, Queue, has_its_share
 from omnijax.engine.pace import Pace
-from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan
+from omnijax.engine.pages import PagePool
+from omnijax.engine.plan import GeneratorPlan, Plan, StagePlan, TransformPlan
 from omnijax.engine.policies import STEPS_TO_DELIVER, GeneratorPolicy, Round, transform_policy
 from omnijax.engine.prefixes import Copy, PrefixCache
+from omnijax.engine.readers import Precedence
 from omnijax.engine.request import Chunk, Event, Failed, Finished, RequestCancelledError
-from omnijax.engine.stream import GeneratorProgress, Span, Stream
+from omnijax.engine.stream import GeneratorProgress, ReaderProgress, Span, Stream
+from omnijax.engine.turns import TurnCache
 from omnijax.errors import OverloadedError
 
 HOLD_S = 0.5
@@ -36,7 +40,14 @@ class Scheduler:
         self.generators = {name: GeneratorPolicy(x) for name, x in plan.items() if isinstance(x, GeneratorPlan)}
         self._transforms = {name: transform_policy(x) for name, x in plan.items() if isinstance(x, TransformPlan)}
         pools = {name: generator.pages for name, generator in self.generators.items()}
-        self.prefixes = {name: PrefixCache(each, pools.get(name)) for name, each in plan.items() if each.kept}
+        self.prefixes = {name: _prefix_cache(each, pools.get(name)) for name, each in plan.items() if each.kept}
+        self._precedence = {  # by the name of a generator that has a reader
+            source: Precedence(pools[name].holders)
+            for (source, _), (name, each) in itertools.pairwise(plan.items())
+            if isinstance(each, GeneratorPlan) and each.source_pages
+        }
+        # A reader's step waits for its source's last one, so it is queued first, and the two run side by side.
+        self._order = list(self.generators.items())[:: -1 if self._precedence else 1]
         self.pace: Pace | None = None  # With it, streams are admitted only while all can be kept from running dry.
         self.max_wait_s: float | None = None
         self.waiting = Queue()
@@ -69,6 +80,8 @@ class Scheduler:
             return self._close(stream, Failed(error))
         if max_frames is not None and isinstance(progress, GeneratorProgress):
             progress.max_frames = min(progress.max_frames, max_frames)
+        if last and isinstance(progress, ReaderProgress):
+            self._settle_reader(progress)
         if len(items) or last:
             stream.parked_at = math.inf
             self.idle.discard(stream)
@@ -93,11 +106,17 @@ class Scheduler:
         return [(name, copy) for name, prefixes in self.prefixes.items() for copy in prefixes.next_copies()]
 
     def plan_steps(self, now: float) -> Iterator[tuple[str, list[Span]]]:
-        """Yields the name and spans of each stage that has work in this round, in the chain's order."""
+        """Yields the name and spans of each stage that has work in this round, generators first."""
         self._num_generating = 0
-        for name, generator in self.generators.items():
+        for name, generator in self._order:
             generator.pages.leader_is_short = False
-            if spans := generator.next_step(self.capacity):
+            if name not in self._precedence:
+                spans = generator.next_step(self.capacity)
+            elif prompt_rows := self._precedence[name].prompt_rows(now, self._num_generating):
+                spans = generator.next_step(self.capacity, prompt_rows)
+            else:
+                continue
+            if spans:
                 self._num_generating = max(self._num_generating, len(spans))
                 yield name, _in_flight(spans)
         this = Round(now, max(self._recent_rounds_s), bool(self._num_generating))
@@ -123,7 +142,14 @@ class Scheduler:
         elif progress.take(frame) and progress.is_wanted:
             self._events.append((stream, Chunk(progress.stage, frame[None])))
         if progress.finish_reason:
-            self.generators[progress.stage].pages.release(progress, keep_claim=stream.request.holds_slot)
+            if progress.reader:
+                if progress.is_wanted:
+                    self._events.append((stream, Chunk(progress.stage, frame[None][:0])))
+                self._settle_reader(progress.reader)
+            else:
+                self._release(progress)
+            if isinstance(progress, ReaderProgress):
+                self._settle_reader(progress)
             self._close_if_done(stream)
 
     def on_output(self, span: Span, output: np.ndarray, now: float) -> None:
@@ -136,6 +162,7 @@ class Scheduler:
         if not len(output := progress.take(span.position, output)):
             return
         stream.dry_at = max(started, now) + len(output) * progress.plan.item_s / stream.request.speed
+        stream.is_playing = True
         if progress.is_wanted:
             self._events.append((stream, Chunk(progress.stage, output)))
         if not progress.is_open:
@@ -152,6 +179,17 @@ class Scheduler:
         """Returns the events since the last call, in order."""
         events, self._events = self._events, []
         return events
+
+    def _settle_reader(self, reader: ReaderProgress) -> None:
+        """Ends a reader that has nothing to read. Its source's pages are held until both have ended."""
+        if not reader.is_done and reader.has_nothing_to_read:
+            reader.finish("stop")
+            self._release(reader)
+        if reader.is_done and reader.source.is_done:
+            self._release(reader.source)
+
+    def _release(self, progress: GeneratorProgress) -> None:
+        self.generators[progress.stage].pages.release(progress, keep_claim=progress.stream.request.holds_slot)
 
     def _time_round(self, now: float) -> None:
         round_s, self._last_round_at = now - self._last_round_at if self.running else 0, now
@@ -256,6 +294,11 @@ class Scheduler:
                 self.generators[name].pages.release(progress)
             if progress.prefix:
                 self.prefixes[name].leave(progress)
+
+
+def _prefix_cache(plan: StagePlan, pages: PagePool | None) -> PrefixCache | TurnCache:
+    rewinds = isinstance(plan, GeneratorPlan) and plan.rewinds
+    return TurnCache(plan, pages) if pages and rewinds else PrefixCache(plan, pages)
 
 
 def _in_flight(spans: list[Span]) -> list[Span]:

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from omnijax.backend.program import State, Step
-from omnijax.engine.pipeline import GeneratorStage, Pipeline, Rows, Stage, TransformStage
+from omnijax.engine.pipeline import GeneratorStage, Pipeline, Rows, SourceRows, Stage, TransformStage, Windows, WindowStage
 from omnijax.engine.plan import state_axes
+from omnijax.engine.request import HAS_VECTOR
 from omnijax.models.sampling import Sampling
 from omnijax.pallas_kernels import Segments
 from omnijax.pallas_kernels.packing import locate_rows
@@ -23,6 +24,9 @@ ON_DEVICE = -1
 IN_EDGE = -2
 """Stands for an id of a generator's item that lies in its edge."""
 
+UPLOADED_ROWS = 128
+"""A request's vectors go to the device in blocks of this many, just before the step that takes them."""
+
 
 class StageState(NamedTuple):
     """Holds all that one stage's program updates in place. A ring is [slots, capacity, frame width]."""
@@ -31,7 +35,8 @@ class StageState(NamedTuple):
     own: State
     next_row: jax.Array | None  # a generator's, [slots, row width]
     outgoing: jax.Array | None  # the ring of the edge that starts here
-    memory: State = None  # the state of the transform whose edge ends here, which a step only reads
+    memory: State = None  # the state of the stage whose edge ends here without a ring, which a step only reads
+    vectors: jax.Array | None = None  # those of the next step's rows, in order
 
 
 class GeneratorBatch(NamedTuple):
@@ -41,6 +46,8 @@ class GeneratorBatch(NamedTuple):
     segments: Segments
     page_table: jax.Array  # [segments, context pages]
     sampling: Sampling
+    source: SourceRows | None = None
+    extras: jax.Array | None = None
 
 
 class TransformBatch(NamedTuple):
@@ -51,28 +58,42 @@ class TransformBatch(NamedTuple):
     num_given: jax.Array  # [segments]: how many of a stream's items come before the first from the edge
 
 
+class WindowBatch(NamedTuple):
+    """Holds the inputs of one step over windows."""
+
+    items: jax.Array
+    windows: Windows
+
+
 def empty_state(pipeline: Pipeline, name: str, plan: Any) -> StageState:
     """Returns the state that the named stage starts with, given its plan."""
 
     def ring(end: str) -> jax.Array | None:
         for edge in pipeline.edges:
-            if getattr(edge, end) == name and isinstance(source := pipeline.stages[edge.source], GeneratorStage):
+            if getattr(edge, end) == name and edge.capacity:
+                source: Any = pipeline.stages[edge.source]
                 return jnp.zeros((plan.slots, edge.capacity, source.frame_width), jnp.int32)
         return None
 
     stage, with_kept = pipeline.stages[name], dataclasses.replace(plan, slots=plan.slots + plan.kept)
     next_row = jnp.zeros((with_kept.slots, stage.row_width), jnp.int32) if isinstance(stage, GeneratorStage) else None
-    return StageState(ring("target"), stage.init_state(with_kept), next_row, ring("source"))
+    state = StageState(ring("target"), stage.init_state(with_kept), next_row, ring("source"))
+    if isinstance(stage, GeneratorStage) and stage.vector_width:
+        rows = plan.buckets[-1] + -plan.buckets[-1] % UPLOADED_ROWS
+        return state._replace(vectors=jnp.zeros((rows, stage.vector_width), jnp.float32))
+    return state
 
 
 def step_of(stage: Stage) -> Step:
     """Returns the step function for a stage of this kind."""
+    if isinstance(stage, WindowStage):
+        return window_step
     return generator_step if isinstance(stage, GeneratorStage) else transform_step
 
 
 def generator_step(stage: GeneratorStage, state: StageState, batch: GeneratorBatch) -> tuple[StageState, jax.Array]:
     """Completes the rows, runs the stage, and stores what it drew. Returns [segments, stop flag + frame]."""
-    incoming, own, next_row, outgoing, memory = state
+    incoming, own, next_row, outgoing, memory, vectors = state
     assert next_row is not None
     segments, frame_index = batch.segments, batch.sampling.frame_index
     where = locate_rows(segments, len(batch.rows))
@@ -83,11 +104,13 @@ def generator_step(stage: GeneratorStage, state: StageState, batch: GeneratorBat
         ids = jnp.where(ids == IN_EDGE, jnp.zeros_like(ids).at[:, : items.shape[1]].set(items), ids)
 
     slot = jnp.where(frame_index >= 0, segments.slot, len(next_row))
-    own, drawn = stage.step(own, Rows(ids, segments, batch.page_table, slot, memory), batch.sampling)
+    given = None if vectors is None else vectors[jnp.cumsum(batch.rows[:, -1] == HAS_VECTOR) - 1]
+    rows = Rows(ids, segments, batch.page_table, slot, memory, batch.source, given, batch.extras)
+    own, drawn = stage.step(own, rows, batch.sampling)
     next_row = next_row.at[slot].set(drawn.row, mode="drop")
     if outgoing is not None:
         outgoing = outgoing.at[slot, frame_index % outgoing.shape[1]].set(drawn.frame, mode="drop")
-    return StageState(incoming, own, next_row, outgoing, memory), jnp.column_stack([drawn.stop, drawn.frame])
+    return StageState(incoming, own, next_row, outgoing, memory, vectors), jnp.column_stack([drawn.stop, drawn.frame])
 
 
 def transform_step(stage: TransformStage, state: StageState, batch: TransformBatch) -> tuple[StageState, jax.Array]:
@@ -99,6 +122,18 @@ def transform_step(stage: TransformStage, state: StageState, batch: TransformBat
         items = jnp.where(items == ON_DEVICE, waiting, items)
     own, output = stage.step(state.own, items, batch.segments)
     return state._replace(own=own), output
+
+
+def window_step(stage: WindowStage, state: StageState, batch: WindowBatch) -> tuple[StageState, jax.Array]:
+    """Runs a stage on windows. Returns each one's output, padded to the longest that there can be."""
+    own, output = stage.step(state.own, *batch)
+    return state._replace(own=own), output
+
+
+def upload_step(stage: Stage, vectors: jax.Array, block: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
+    """Stores a block of vectors, given after its first row as int32 [1]. Its output means nothing."""
+    first, values = block
+    return jax.lax.dynamic_update_slice_in_dim(vectors, values, first[0], 0), first + 1
 
 
 def copy_step(stage: Stage, own: State, copy: jax.Array) -> tuple[State, jax.Array]:

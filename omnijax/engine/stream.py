@@ -8,14 +8,15 @@ import abc
 import array
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from omnijax.engine.pipeline import Edge
-from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan, pages_for
-from omnijax.engine.request import FinishReason, GeneratorInput, GeneratorResult, Request, TransformInput
+from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan, WindowPlan, pages_for
+from omnijax.engine.request import HAS_VECTOR, FinishReason, GeneratorInput, GeneratorResult, Request, TransformInput
 
 _NEVER = 2**30
 
@@ -30,16 +31,18 @@ class Stream:
         self.closed = False
         self.spans_in_flight = 0
         self.dry_at = 0.0  # when a player that started on the first chunk runs out
+        self.is_playing = False  # whether that chunk has come
         self.parked_at = math.inf
         self.prefixes_awaited = 0
         self.stages: dict[str, Progress] = {}
         self.generators: list[GeneratorProgress] = []
         for name, sizes in itertools.islice(plan.items(), len(request.inputs)):
             if isinstance(given := request.inputs.get(name), GeneratorInput) and isinstance(sizes, GeneratorPlan):
-                self.generators.append(GeneratorProgress(self, name, given, sizes))
+                self.generators.append((ReaderProgress if sizes.source_pages else GeneratorProgress)(self, name, given, sizes))
                 self.stages[name] = self.generators[-1]
             elif isinstance(given, TransformInput) and isinstance(sizes, TransformPlan):
-                self.stages[name] = TransformProgress(self, name, given, sizes)
+                kind = WindowProgress if isinstance(sizes, WindowPlan) else TransformProgress
+                self.stages[name] = kind(self, name, given, sizes)
         if not self.stages or self.stages.keys() != request.inputs.keys():
             raise ValueError(f"a request needs an input of the right kind for {', '.join(plan)}, or for the first few")
         for edge in edges:
@@ -139,22 +142,34 @@ class GeneratorProgress(Progress):
             raise ValueError(f"the prompt and max_frames must fit into {plan.context_rows} rows")
         if not 0 <= given.shared < self.prompt_rows:
             raise ValueError("the last row of a prompt cannot be shared")
-        if plan.kept:
+        if any(not 0 < mark.rows < self.prompt_rows for mark in given.marks):
+            raise ValueError("a mark must lie inside the prompt")
+        if plan.kept and plan.rewinds:
+            self.prefix = given.marks[-1].key if given.marks else b""
+        elif plan.kept:
             self.prefix = given.rows[: given.shared].astype(np.int32).tobytes()
+        self.extras = struct.pack(f"{len(given.extras)}f", *given.extras)
+        self.vector_rows: Any = () if given.vectors is None else np.flatnonzero(given.rows[:, -1] == HAS_VECTOR)
         expected_rows = self.prompt_rows + (given.expected_frames or given.max_frames) + given.spare_steps
         self.expected_pages = pages_for(min(expected_rows, self.max_rows))
         self.pages = array.array("i")
-        self.rows_queued = self.steps_replayed = 0
+        self.rows_queued = self.rows_reused = self.steps_replayed = 0
         self.drawn: list[np.ndarray] = []  # by every step
         self.frames: list[np.ndarray] = []  # those of them that count
         self.finish_reason: FinishReason | None = None
         self.target: Progress | None = None
+        self.reader: ReaderProgress | None = None
         self.num_passed = 0  # frames that the host has seen and let through to the next stage
         self._capacity, self._via_host, self._runs_ahead = 0, False, False  # of the edge to the target
         self._repeats, self._distinct_frames = 0, set[bytes]()
 
     def connect(self, target: Progress, edge: Edge) -> None:
-        """Makes this generator's frames the target's items."""
+        """Makes this generator's frames the target's items, or lets a reader at its state."""
+        if isinstance(target, ReaderProgress):
+            if self.is_open or target.items or target.prompt_rows <= self.prompt_rows:
+                raise ValueError(f"{target.stage} reads {self.stage}: neither takes items, and its prompt is longer")
+            self.reader, target.source = target, self
+            return
         if target.items or target.is_open:
             raise ValueError(f"{target.stage} takes its items from {self.stage}, and none from the host")
         self.target, target.source, target.is_open = target, self, True
@@ -240,10 +255,58 @@ class GeneratorProgress(Progress):
         frames = drawn = self._stacked(self.drawn)
         if len(self.frames) < len(drawn):
             frames = self._stacked(self.frames)
-        return GeneratorResult(frames, self.finish_reason, drawn, 0 < self.input.max_repeats <= self._repeats)
+        looped = 0 < self.input.max_repeats <= self._repeats
+        return GeneratorResult(frames, self.finish_reason, drawn, looped, self.rows_reused)
 
     def _stacked(self, frames: list[np.ndarray]) -> np.ndarray:
         return np.array(frames, np.int32).reshape(-1, self.plan.frame_width)
+
+
+class ReaderProgress(GeneratorProgress):
+    """Tracks a generator that follows the rows of the one before it, as `Edge` describes."""
+
+    source: GeneratorProgress
+
+    def __init__(self, stream: Stream, stage: str, given: GeneratorInput, plan: GeneratorPlan) -> None:
+        super().__init__(stream, stage, given, plan)
+        self.source_rows = 0  # that it may read, as of the last `can_step`
+        self._allowed = 0 if given.is_open else _NEVER  # how many of the source's frames it may take
+
+    @property
+    def awaits_input(self) -> bool:
+        return False
+
+    @property
+    def has_nothing_to_read(self) -> bool:
+        """Tells whether the source has ended with no frame that the reader may take."""
+        return self.source.is_done and not self.is_open and self._readable() <= self.source.prompt_rows
+
+    def append(self, items: np.ndarray, *, last: bool) -> None:
+        """Lets it take as many more of the source's frames. After the last, the source draws at most one more."""
+        if not self.is_open:
+            raise ValueError(f"{self.stage} has no open input")
+        self._allowed, self.is_open = self._allowed + len(items), not last
+        if last and not self.source.is_done:
+            self.source.max_frames = min(self.source.max_frames, self._allowed + 1)
+            if len(self.source.frames) > self._allowed:
+                self.source.finish("stop")
+
+    def can_step(self) -> bool:
+        if self.stop_at != _NEVER or not self.source_rows:
+            self.source_rows, source = self._readable(), self.source
+            if source.is_done and not self.is_open:
+                self.stop_at = _NEVER
+            elif (fed_back := self.source_rows - source.prompt_rows) < 0:
+                self.stop_at = self.source_rows
+            else:
+                self.stop_at = self.prompt_rows - 1 + fed_back
+        return super().can_step()
+
+    def _readable(self) -> int:
+        """Counts the source's rows that a queued step has written, or follows the copy of, and that hold no stop."""
+        source = self.source
+        written = source.rows_queued if source.rows_queued > source.rows_reused else 0
+        return min(written, source.prompt_rows + min(len(source.frames), self._allowed))
 
 
 class TransformProgress(Progress):
@@ -305,6 +368,41 @@ class TransformProgress(Progress):
         self.num_consumed += len(output)
         if self._reader and self.is_done:
             self._reader.stop_at = _NEVER
+        return output
+
+
+class WindowProgress(TransformProgress):
+    """Tracks a stream's windows. Its position is that of the next one's chunk."""
+
+    plan: WindowPlan
+
+    def __init__(self, stream: Stream, stage: str, given: TransformInput, plan: TransformPlan) -> None:
+        super().__init__(stream, stage, given, plan)
+        if self.num_given or given.skipped:
+            raise ValueError(f"{stage} takes windows, so its items come over an edge or are appended")
+        self.promised = 0  # the output of the windows that have been queued
+
+    @property
+    def num_waiting(self) -> int:
+        """Returns how many items of output the next window would give, or 0 if it cannot run yet."""
+        plan = self.plan
+        if self.num_items > self.position + plan.max_chunk + plan.overlap.ahead:
+            return self.position + plan.max_chunk - plan.overlap.lag - self.promised
+        return 0 if self.is_open else self.num_items - self.promised
+
+    def queue_window(self) -> "Span":
+        """Counts the next window as queued, and returns it with the length of its output."""
+        span = Span(self, self.position, self.num_waiting)
+        self.promised += span.length
+        self.num_consumed = self.position = self.position + self.plan.max_chunk
+        return span
+
+    def rewind(self) -> None:
+        self.position = self.promised = 0
+
+    def take(self, position: int, output: np.ndarray) -> np.ndarray:
+        output = output[self.delivered - max(position - self.plan.overlap.lag, 0) :]
+        self.delivered += len(output)
         return output
 
 
