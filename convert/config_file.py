@@ -62,6 +62,15 @@ class ConfigFile:
         items = self._typed((key,), None, list, "a list")
         return [ConfigFile({f"{key}[{i}]": item}, self.where).section(f"{key}[{i}]") for i, item in enumerate(items)]
 
+    def integers(
+        self, key: str, *, default: list[int] | None = None, least: int = 1, count: int | None = None
+    ) -> tuple[int, ...]:
+        """Returns a list of whole numbers of at least `least`. With `count` it must hold exactly that many."""
+        items = self._typed((key,), default, list, "a list")
+        if count not in (None, len(items)):
+            raise self.error(f"{key} must hold {count} numbers, not {len(items)}")
+        return tuple(ConfigFile({key: item}, self.where).integer(key, least=least) for item in items)
+
     def choice(self, key: str, *supported: Any) -> Any:
         """Returns the value of `key`, which must be one of `supported`. An absent key gives the first of them."""
         value = self.get(key, default=supported[0])

@@ -87,7 +87,7 @@ class TorchFile:
                 ):
                     raise CheckpointError("it is big-endian")
                 self._views: dict[str, _View] = dict(_Unpickler(io.BytesIO(archive.read(index))).load())
-                self.tensors = {name: self._checked_info(name, archive) for name in self._views}
+                self.tensors = self._listed(archive)
         except CheckpointError as error:
             raise CheckpointError(f"cannot load {path}: {error}") from None
         except OSError as error:
@@ -109,6 +109,9 @@ class TorchFile:
         except (zipfile.BadZipFile, OSError, EOFError, ValueError, TypeError):
             raise CheckpointError(f"tensor {name} is damaged in {self.path}; download it again") from None
 
+    def _listed(self, archive: zipfile.ZipFile) -> dict[str, TensorInfo]:
+        return {name: self._checked_info(name, archive) for name in self._views}
+
     def _checked_info(self, name: str, archive: zipfile.ZipFile) -> TensorInfo:
         if not (isinstance(name, str) and isinstance(view := self._views[name], _View)):
             raise CheckpointError(f"{name!r:.80} is not a tensor; the file must be a flat state dict")
@@ -118,3 +121,17 @@ class TorchFile:
         if not all(isinstance(x, int) and x >= 0 for x in numbers) or max(last + 1, math.prod(view.shape)) > held:
             raise CheckpointError(f"tensor {name} reaches past its storage; download it again")
         return TensorInfo(dtype, view.shape)
+
+
+class GroupedTorchFile(TorchFile):
+    """Reads a file that maps names to groups of tensors and whole numbers, and calls each "group.key"."""
+
+    def _listed(self, archive: zipfile.ZipFile) -> dict[str, TensorInfo]:
+        groups: dict[str, Any] = self._views
+        if not all(isinstance(group, dict) for group in groups.values()):
+            raise CheckpointError("it must map each name to a group of tensors")
+        entries = {f"{name}.{key}": value for name, group in groups.items() for key, value in group.items()}
+        self.groups = list(map(str, groups))
+        self.numbers = {name: value for name, value in entries.items() if isinstance(value, int)}
+        self._views = {name: value for name, value in entries.items() if isinstance(value, _View)}
+        return super()._listed(archive)

@@ -9,6 +9,7 @@ from omnijax.pallas_kernels.paged import paged_attention, paged_cache
 from omnijax.pallas_kernels.product import LinearWeights, linear
 from omnijax.pallas_kernels.ring import ring_attention, ring_cache
 from omnijax.pallas_kernels.rope import rope_angles, rotate
+from omnijax.pallas_kernels.spans import Spans, span_attention
 
 __all__ = [
     "PAGE_ROWS",
@@ -17,6 +18,7 @@ __all__ = [
     "LinearWeights",
     "Packing",
     "Segments",
+    "Spans",
     "frame_attention",
     "frame_cache",
     "linear",
@@ -28,6 +30,7 @@ __all__ = [
     "ring_cache",
     "rope_angles",
     "rotate",
+    "span_attention",
     "use_implementation",
     "use_interpreter",
 ]

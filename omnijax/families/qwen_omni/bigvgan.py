@@ -1,0 +1,187 @@
+"""Defines BigVGAN, which turns mel frames into samples. Every layer sees each clip's true end, not the padding."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from omnijax.models.layers import Init
+
+OUTER_TAPS = 7
+
+_FILTER = np.sinc((np.arange(12) - 5.5) / 2) * np.kaiser(12, 4.6638)
+_FILTER = (_FILTER / _FILTER.sum()).astype(np.float32)
+_ACTIVATION_REACH = 5  # steps on each side
+# The Taylor series of sin(pi r) / r in r * r. For |r| <= 1/2 it is as exact as float32.
+_SINE_SERIES = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BigVganConfig:
+    """Describes the vocoder. Each stage raises the rate, halves the channels, and averages some residual blocks."""
+
+    mel_dim: int
+    channels: int
+    rates: tuple[int, ...]
+    upsample_kernels: tuple[int, ...]
+    kernels: tuple[int, ...]  # one for each residual block of a stage
+    dilations: tuple[tuple[int, ...], ...]
+
+    @property
+    def hop(self) -> int:
+        """Returns how many samples a frame becomes."""
+        return math.prod(self.rates)
+
+    def upsample_taps(self, stage: int) -> int:
+        """Returns the taps of the ordinary convolution that does the work of a stage's transposed one."""
+        rate = self.rates[stage]
+        return 1 + 2 * math.ceil((self.upsample_kernels[stage] - rate) / 2 / rate)
+
+    @property
+    def reach(self) -> int:
+        """Returns how many frames on each side a sample may depend on."""
+        block = max(
+            sum(kernel // 2 * (dilation + 1) + 2 * _ACTIVATION_REACH for dilation in dilations)
+            for kernel, dilations in zip(self.kernels, self.dilations, strict=True)
+        )
+        steps = OUTER_TAPS // 2 + _ACTIVATION_REACH
+        for stage, rate in reversed(list(enumerate(self.rates))):
+            steps = math.ceil((steps + block) / rate) + self.upsample_taps(stage) // 2
+        return steps + OUTER_TAPS // 2
+
+
+class Conv(nnx.Module):
+    """Convolves x [clips, steps, inputs] along time, with zeros beyond both ends. The weight is [out, taps * in]."""
+
+    def __init__(self, inputs: int, outputs: int, taps: int, init: Init, dilation: int = 1, bias: bool = True) -> None:
+        self.taps, self.dilation = taps, dilation
+        self.weight = init.matrix(outputs, taps * inputs)
+        self.bias = init.vector(outputs, 0.0) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight, pad = self.weight[...], self.taps // 2 * self.dilation
+        y = jax.lax.conv_general_dilated(
+            x.astype(weight.dtype),
+            weight.reshape(len(weight), self.taps, -1),
+            window_strides=(1,),
+            padding=[(pad, pad)],
+            rhs_dilation=(self.dilation,),
+            dimension_numbers=("NWC", "OWI", "NWC"),
+            precision="highest" if weight.dtype == jnp.float32 else None,
+        )
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Activation(nnx.Module):
+    """Applies x + gain * sin(frequency * x) ** 2 at twice the rate, so that its overtones do not fold back."""
+
+    def __init__(self, channels: int, init: Init) -> None:
+        self.dtype = jnp.dtype(init.dtype)
+        self.frequency, self.gain = init.vector(channels, 1.0), init.vector(channels, 1.0)
+
+    def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        """Activates x [clips, steps, channels]. The result has zeros after each clip's end."""
+        return _activate(x, lengths, self.frequency[...], self.gain[...], self.dtype)
+
+
+class ResidualUnit(nnx.Module):
+    """Adds to its input the result of two activations, each followed by a convolution."""
+
+    def __init__(self, channels: int, taps: int, dilation: int, init: Init) -> None:
+        self.activations = nnx.List([Activation(channels, init) for _ in range(2)])
+        self.convs = nnx.List([Conv(channels, channels, taps, init, spacing) for spacing in (dilation, 1)])
+
+    def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        y = x
+        for activation, conv in zip(self.activations, self.convs, strict=True):
+            y = conv(activation(y, lengths))
+        return x + y
+
+
+class Stage(nnx.Module):
+    """Raises the rate by a convolution with a set of outputs for each new step, and averages its residual blocks."""
+
+    def __init__(self, config: BigVganConfig, index: int, init: Init) -> None:
+        self.rate, channels = config.rates[index], config.channels >> (index + 1)
+        self.upsample = Conv(config.channels >> index, self.rate * channels, config.upsample_taps(index), init)
+        self.blocks = nnx.List(
+            nnx.List(ResidualUnit(channels, taps, dilation, init) for dilation in dilations)
+            for taps, dilations in zip(config.kernels, config.dilations, strict=True)
+        )
+
+    def __call__(self, x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = self.upsample(_cut(x, lengths)).reshape(len(x), self.rate * x.shape[1], -1)
+        total, lengths = jnp.zeros_like(x), self.rate * lengths
+        for block in self.blocks:
+            y = x
+            for unit in block:
+                y = unit(y, lengths)
+            total += y
+        return total / len(self.blocks), lengths
+
+
+class BigVgan(nnx.Module):
+    """Turns natural-log mel frames into samples."""
+
+    def __init__(self, config: BigVganConfig, init: Init) -> None:
+        self.config, last = config, config.channels >> len(config.rates)
+        self.first = Conv(config.mel_dim, config.channels, OUTER_TAPS, init)
+        self.stages = nnx.List([Stage(config, index, init) for index in range(len(config.rates))])
+        self.activation = Activation(last, init.in_float32())
+        self.last = Conv(last, 1, OUTER_TAPS, init.in_float32(), bias=False)
+
+    def __call__(self, mel: jax.Array, lengths: jax.Array) -> jax.Array:
+        """Returns float32 [clips, frames * hop] for mel [clips, frames, bins], whose first `lengths` are real."""
+        x = self.first(_cut(jnp.clip((40 / math.log(10) * mel + 75) / 115, -1, 1), lengths))
+        for stage in self.stages:
+            x, lengths = stage(x, lengths)
+        return jnp.clip(self.last(self.activation(x, lengths))[..., 0], -1, 1)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _activate(x: jax.Array, lengths: jax.Array, frequency: jax.Array, gain: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Doubles the rate, activates, and halves it again. The even and odd steps of the fast signal are kept apart."""
+    steps, last = x.shape[1], jnp.maximum(lengths - 1, 0)[:, None, None]
+
+    def held(signal: jax.Array, before: jax.Array, after: jax.Array) -> list[jax.Array]:
+        """Returns the signal moved by -3 to 3 steps, with `before` ahead of its start and `after` past its end."""
+        step, padded = jnp.arange(-3, steps + 3)[:, None], jnp.pad(signal, ((0, 0), (3, 3), (0, 0)))
+        padded = jnp.where(step < 0, before, jnp.where(step > last, after, padded)).astype(jnp.float32)
+        return [padded[:, start : start + steps] for start in range(7)]
+
+    def at_end(signal: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(signal, last, axis=1, mode="promise_in_bounds")
+
+    def fast(moved: list[jax.Array], taps: np.ndarray) -> jax.Array:
+        u = _weighted(moved, 2 * taps)
+        return (u + gain * _sine_squared(frequency * u)).astype(dtype)
+
+    moved = held(x, x[:, :1], at_end(x))
+    # Without the barrier XLA would compute each sine again for all six outputs that use it.
+    even, odd = jax.lax.optimization_barrier((fast(moved[:6], _FILTER[0::2]), fast(moved[1:], _FILTER[1::2])))
+    ends = even[:, :1], at_end(odd)
+    y = _weighted(held(odd, *ends)[:6], _FILTER[0::2]) + _weighted(held(even, *ends)[1:], _FILTER[1::2])
+    return _cut(y, lengths).astype(dtype)
+
+
+def _weighted(signals: list[jax.Array], weights: np.ndarray) -> jax.Array:
+    first, *others = (signal * weight for signal, weight in zip(signals, weights, strict=True))
+    return sum(others, first)
+
+
+def _sine_squared(x: jax.Array) -> jax.Array:
+    """Returns sin(x) ** 2 by a polynomial, which is several times quicker than the library's sine."""
+    turns = x / math.pi
+    turns -= jnp.rint(turns)
+    square = turns * turns
+    series = functools.reduce(lambda total, term: total * square + term, reversed(_SINE_SERIES[:-1]), _SINE_SERIES[-1])
+    return square * series * series
+
+
+def _cut(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    return jnp.where(jnp.arange(x.shape[1])[:, None] < lengths[:, None, None], x, 0)
