@@ -147,4 +147,6 @@ def _tokens(file: GroupedTorchFile) -> dict[str, int]:
     keys = {name: f"{name}.bos_token" for name in file.groups}
     if not keys or any(key not in file.numbers and key not in file.tensors for key in keys.values()):
         raise CheckpointError(f"{file.path} must map each speaker's name to its bos_token, cond and ref_mel")
-    return {name: int(file.numbers[key] if key in file.numbers else file.read(key).item()) for name, key in keys.items()}
+    return {
+        name: int(file.numbers[key] if key in file.numbers else file.read(key).item()) for name, key in keys.items()
+    }
