@@ -1,5 +1,6 @@
-"""Reads the config and tensor names of a Qwen3 stack."""
+"""Reads the config and tensor names of a Qwen3 or Qwen2 stack."""
 
+import dataclasses
 from typing import Any
 
 from omnijax.convert.config_file import ConfigFile
@@ -32,6 +33,13 @@ def qwen3_config(settings: ConfigFile) -> TransformerConfig:
     )
 
 
+def qwen2_config(settings: ConfigFile) -> TransformerConfig:
+    """Returns the transformer of a Qwen2 section: Qwen3's, with a bias on q, k and v in place of the heads' norms."""
+    config = qwen3_config(ConfigFile({**settings.values, "attention_bias": None}, settings.where))
+    head_dim = settings.integer("head_dim", default=config.width // config.heads)
+    return dataclasses.replace(config, head_dim=head_dim, qk_norm=False, qkv_bias=True)
+
+
 def qwen3_rules(c: TransformerConfig, source: str, target: str) -> Rules:
     """Maps the layers and final norm stored under `source` to the transformer at `target`."""
 
@@ -39,15 +47,16 @@ def qwen3_rules(c: TransformerConfig, source: str, target: str) -> Rules:
         def weight(name: str, *shape: int) -> Part:
             return tensor(f"{source}.layers.{index}.{name}.weight", *shape)
 
+        def qkv(kind: str, *inputs: int) -> Part:
+            stored, sizes = f"{source}.layers.{index}.self_attn", {"q": c.heads, "k": c.kv_heads, "v": c.kv_heads}
+            return joined(*(tensor(f"{stored}.{x}_proj.{kind}", n * c.head_dim, *inputs) for x, n in sizes.items()))
+
+        norms = {"query_norm.weight": "self_attn.q_norm", "key_norm.weight": "self_attn.k_norm"} if c.qk_norm else {}
         return {
             "attention_norm.weight": weight("input_layernorm", c.width),
-            "qkv.weight": joined(
-                weight("self_attn.q_proj", c.heads * c.head_dim, c.width),
-                weight("self_attn.k_proj", c.kv_heads * c.head_dim, c.width),
-                weight("self_attn.v_proj", c.kv_heads * c.head_dim, c.width),
-            ),
-            "query_norm.weight": weight("self_attn.q_norm", c.head_dim),
-            "key_norm.weight": weight("self_attn.k_norm", c.head_dim),
+            "qkv.weight": qkv("weight", c.width),
+            **({"qkv.bias": qkv("bias")} if c.qkv_bias else {}),
+            **{path: weight(name, c.head_dim) for path, name in norms.items()},
             "out.weight": weight("self_attn.o_proj", c.width, c.heads * c.head_dim),
             "ffn_norm.weight": weight("post_attention_layernorm", c.width),
             "up.weight": joined(*(weight(f"mlp.{name}_proj", c.ffn_width, c.width) for name in ("gate", "up"))),

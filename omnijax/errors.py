@@ -17,6 +17,10 @@ class InputError(OmnijaxError, ValueError):
         self.param = param
 
 
+class ContextError(InputError):
+    """Reports that a conversation is too long for the model, so that it may fit without its oldest turns."""
+
+
 class DeviceMemoryError(OmnijaxError):
     """Reports that the model or its streams do not fit on the device."""
 

@@ -114,15 +114,16 @@ def _window_batch(stage: WindowStage, spans: Sequence[Span], count: int) -> Wind
     width = stage.overlap.past + stage.chunking.most + stage.overlap.ahead
     items: Any = np.zeros((count, width, *stage.item_shape), np.int32)
     noise: Any = np.full((count, width, stage.noise_width), np.nan, np.float32)
-    places: Any = np.zeros((count, 3 + stage.num_settings), np.uint32)
+    records = []
     for index, (progress, position, _) in enumerate(spans):
         start = position - stage.overlap.past
         for target, given in ((items, progress.items), (noise, progress.input.noise)):
             if given is not None and len(part := given[max(start, 0) : start + width]):
                 target[index, max(-start, 0) :][: len(part)] = part
-        places[index] = progress.stream.slot, position, progress.num_items, *progress.input.settings
-    slot, position, total = places[:, :3].T.astype(np.int32)
-    return WindowBatch(items, Windows(slot, position, total, places[:, 3:], noise))
+        records.append(_PLACE.pack(progress.stream.slot, position, progress.num_items, 0) + progress.input.settings)
+    table = _table(records, count, bytes(_PLACE.size + 4 * stage.num_settings))
+    slot, position, total = table[:, :3].T
+    return WindowBatch(items, Windows(slot, position, total, table[:, 4:].view(np.uint32), noise))
 
 
 def _table(records: list[bytes], count: int, padding: bytes) -> Any:

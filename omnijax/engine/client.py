@@ -53,7 +53,10 @@ class Handle(Protocol):
     """Steers a request that has been submitted. Each call posts a message, and returns at once."""
 
     def append(self, stage: str, items: np.ndarray, *, last: bool = False, max_frames: int | None = None) -> None:
-        """Adds to a stage's open input, and with `last` closes it. `max_frames` lowers a generator's cap."""
+        """Adds to a stage's open input, and with `last` closes it. `max_frames` lowers a generator's cap.
+
+        To lower the cap alone, the input need not be open.
+        """
 
     def cancel(self) -> None:
         """Ends the request with `Failed`, unless it has ended, and frees its slot."""
@@ -70,8 +73,11 @@ class EngineClient(Protocol):
     def submit(self, request: Request, sink: Sink) -> Handle:
         """Queues a request. A refusal is either raised here or arrives as `Failed`."""
 
-    def choose(self) -> "EngineClient":
-        """Returns the one engine that a new series of requests should stay on."""
+    def choose(self, topic: bytes = b"") -> "EngineClient":
+        """Returns the one engine that a new series of requests should stay on.
+
+        Those with the same `topic`, a digest, get the same engine and so its cache, unless it is much the busiest.
+        """
         return self
 
     def warm_up(self) -> None:

@@ -149,8 +149,7 @@ class Loop:
                     fits = not count if given.vectors is None else given.vectors.shape == (count, stage.vector_width)
             elif isinstance(stage, WindowStage):
                 assert isinstance(given, TransformInput)
-                fits = given.items.shape[1:] == stage.item_shape and len(given.settings) == stage.num_settings
-                fits = fits and all(0 <= value < 2**32 for value in given.settings)
+                fits = given.items.shape[1:] == stage.item_shape and len(given.settings) == 4 * stage.num_settings
                 fits = fits and (given.noise is None or given.noise.shape[1:] == (stage.noise_width,))
             else:
                 fits = given.items.shape[1:] == stage.item_shape

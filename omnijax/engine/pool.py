@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from omnijax.engine.client import EngineClient, Handle, Load
 from omnijax.engine.request import Request, Sink
 
+_WORTH_A_CACHE = 0.25  # of an engine's capacity
+
 
 class EnginePool(EngineClient):
     """Sends each request to the engine with the fewest requests for its capacity. Equal engines take turns."""
@@ -20,9 +22,14 @@ class EnginePool(EngineClient):
     def submit(self, request: Request, sink: Sink) -> Handle:
         return self.choose().submit(request, sink)
 
-    def choose(self) -> EngineClient:
+    def choose(self, topic: bytes = b"") -> EngineClient:
         first = next(self._turns) % len(self._engines)
-        return min(self._engines[first:] + self._engines[:first], key=_busyness)
+        idlest = min(self._engines[first:] + self._engines[:first], key=_busyness)
+        if topic:
+            is_lost, busyness = _busyness(usual := self._engines[int.from_bytes(topic[:4]) % len(self._engines)])
+            if not is_lost and busyness < min(_busyness(idlest)[1] + _WORTH_A_CACHE, 1):
+                return usual
+        return idlest
 
     def warm_up(self) -> None:
         for engine in self._engines:

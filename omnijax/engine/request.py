@@ -78,7 +78,7 @@ class TransformInput:
     is_open: bool = False  # whether `Handle.append` may bring more items
     skipped: int = 0  # how many of the first items only prime the state, so that their output is dropped
     shared: int = 0  # how many of those other requests are likely to begin with too
-    settings: tuple[int, ...] = ()  # for a stage that takes windows; each from 0 to 2 ** 32 - 1
+    settings: bytes = b""  # for a stage that takes windows: four bytes for each
     noise: np.ndarray | None = None  # likewise: float32 [the first items, noise width]
 
 

@@ -75,7 +75,9 @@ class Scheduler:
         if stream.closed:
             return
         try:
-            (progress := stream.stages[stage]).append(items, last=last)
+            progress = stream.stages[stage]
+            if len(items) or last or max_frames is None:
+                progress.append(items, last=last)
         except (KeyError, ValueError) as error:
             return self._close(stream, Failed(error))
         if max_frames is not None and isinstance(progress, GeneratorProgress):

@@ -168,6 +168,8 @@ class GeneratorProgress(Progress):
         if isinstance(target, ReaderProgress):
             if self.is_open or target.items or target.prompt_rows <= self.prompt_rows:
                 raise ValueError(f"{target.stage} reads {self.stage}: neither takes items, and its prompt is longer")
+            if any(given.shared for given in self.stream.request.inputs.values()):
+                raise ValueError(f"{target.stage} reads {self.stage}, so prompts have marks and no shared rows")
             self.reader, target.source = target, self
             return
         if target.items or target.is_open:

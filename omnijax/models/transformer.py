@@ -27,6 +27,7 @@ from omnijax.pallas_kernels.activations import ACTIVATIONS
 from omnijax.pallas_kernels.dispatch import choose, current_implementation, linear_rows
 from omnijax.pallas_kernels.packing import pad_for_kernels
 from omnijax.pallas_kernels.product import linear_obstacle
+from omnijax.pallas_kernels.rope import Angles
 
 Attend = Callable[..., tuple[jax.Array, jax.Array]]
 """Applies the position embedding and attends: (query, key, value, cache, layer) -> (result, cache)."""
@@ -199,11 +200,12 @@ class PagedTransformer(Transformer):
         return paged_cache(self.config.layers, pages, self.config.kv_heads * self.config.head_dim, self.dtype)
 
     def __call__(
-        self, x: jax.Array, cache: jax.Array, segments: Segments, page_table: jax.Array
+        self, x: jax.Array, cache: jax.Array, segments: Segments, page_table: jax.Array, *, angles: Angles | None = None
     ) -> tuple[jax.Array, jax.Array]:
+        """Runs the rows. They are rotated by `angles` if given, and otherwise by their places in their streams."""
         packing = pack(segments, len(x), group=self.config.heads // self.config.kv_heads)
         kernel = functools.partial(
-            paged_attention, packing=packing, page_table=page_table, angles=self._angles(packing)
+            paged_attention, packing=packing, page_table=page_table, angles=angles or self._angles(packing)
         )
         return self._run(x, cache, kernel, fuse_norms=True)
 

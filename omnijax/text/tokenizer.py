@@ -15,6 +15,9 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -37,7 +40,8 @@ class Tokenizer:
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
         self._added = {token["id"]: token["content"] for token in definition.get("added_tokens", [])}
         vocabulary = definition["model"]["vocab"]
-        by_name = vocabulary if isinstance(vocabulary, dict) else {}
+        self._controls = {token["id"] for token in definition.get("added_tokens", []) if token.get("special")}
+        self._by_name = by_name = vocabulary if isinstance(vocabulary, dict) else {}
         self._unknown = by_name.get(definition["model"].get("unk_token"))
         self._is_unknown = functools.lru_cache(4096)(lambda character: self._unknown in self.literal(character))
         self.size = 1 + max([len(vocabulary) - 1, *by_name.values(), *self._added])
@@ -65,6 +69,19 @@ class Tokenizer:
             else:
                 pending += value + after
         return ids + self.template(pending)
+
+    def bytes_of(self, token: int) -> bytes:
+        """Returns the UTF-8 of a byte-level vocabulary's token, which may be part of a character.
+
+        A control token has none, and nor has an id that the vocabulary lacks.
+        """
+        if token in self._added:
+            return b"" if token in self._controls else self._added[token].encode()
+        return self._spellings.get(token, "").translate(_BYTES).encode("latin-1", "replace")
+
+    @functools.cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {token: spelling for spelling, token in self._by_name.items()}
 
     def unknown_characters(self, text: str) -> str:
         """Returns the characters of `text` that the vocabulary has no token for, each once."""

@@ -1,0 +1,111 @@
+"""Defines and checks the options of a reply, which are the same in Python, on the command line and over HTTP."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from omnijax.errors import InputError
+from omnijax.options import described, is_text
+
+MAX_STOPS, MAX_STOP_CHARS = 16, 200
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ChatOptions:
+    """Holds the options of a reply. A model's `defaults` fill in those that a request leaves out."""
+
+    speak: bool = True
+    voice: str = ""
+    greedy: bool = False  # for the text and the codes alike
+    seed: int = 0  # of the text, the codes and the noise
+    max_tokens: int = 1024
+    min_tokens: int = 0
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    repetition_penalty: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    max_codes: int = 4096
+    talker_temperature: float = 1
+    talker_top_k: int = 0
+    talker_top_p: float = 1
+    talker_repetition_penalty: float = 1
+    noise: np.ndarray | None = None  # in place of the vocoder's random start
+    use_audio_in_video: bool = False
+    fps: float = 2
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    speech_system: bool = False  # Speech gets the system message that it needs, unless the messages have their own.
+    allow_special_tokens: bool = False
+
+    def updated(self, given: Mapping[str, Any]) -> "ChatOptions":
+        """Returns these options with the given values that are not None. Raises `InputError` for a wrong one."""
+        given = {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
+        for name, value in given.items():
+            if name not in _RULES:
+                close = difflib.get_close_matches(name, _RULES, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_RULES)}"
+                raise InputError(f"unknown option {name}; {hint}", name)
+            accepts, wanted = _RULES[name]
+            if value is not None and not accepts(value):
+                raise InputError(f"{name} must be {wanted}, not {described(value)}", name)
+        return dataclasses.replace(self, **{name: value for name, value in given.items() if value is not None})
+
+
+_Rule = tuple[Callable[[Any], bool], str]
+
+
+def _number(least: float, most: float) -> _Rule:
+    def accepts(x: Any) -> bool:
+        return isinstance(x, numbers.Real) and not isinstance(x, bool) and not x < least and x <= most
+
+    return accepts, f"a number from {least:g} to {most:g}"
+
+
+def _integer(least: int, most: float = math.inf, wanted: str = "") -> _Rule:
+    accepts = _number(least, most)[0]
+    return (lambda x: isinstance(x, numbers.Integral) and accepts(x)), wanted or f"a whole number, {least} or more"
+
+
+def _few(accepts: Callable[[Any], bool], wanted: str) -> _Rule:
+    def accepts_all(x: Any) -> bool:
+        return isinstance(x, list | tuple) and len(x) <= MAX_STOPS and all(map(accepts, x))
+
+    return accepts_all, f"at most {MAX_STOPS} {wanted}"
+
+
+def _is_noise(x: Any) -> bool:
+    array = np.asarray(x) if hasattr(x, "shape") else np.zeros(0)
+    return array.ndim == 2 and array.dtype.kind == "f" and bool(np.isfinite(array).all())
+
+
+_FLAG: _Rule = (lambda x: isinstance(x, bool), "True or False")
+_DRAWING = {
+    "temperature": _number(0, 1000),
+    "top_k": _integer(-1, wanted="a whole number (0 or -1 keeps every token)"),
+    "top_p": _number(0, 1),
+    "repetition_penalty": _number(0.001, 1000),
+}
+_RULES: dict[str, _Rule] = {
+    **dict.fromkeys(("speak", "greedy", "use_audio_in_video", "speech_system", "allow_special_tokens"), _FLAG),
+    **dict.fromkeys(("max_tokens", "max_codes"), _integer(1)),
+    **dict.fromkeys(("min_pixels", "max_pixels"), _integer(1, 2**31, "a whole number from 1 to 2 ** 31")),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), _number(-2, 2)),
+    **_DRAWING,
+    **{f"talker_{name}": rule for name, rule in _DRAWING.items()},
+    "voice": (is_text, "a name"),
+    "seed": _integer(-(2**63), 2**64 - 1, "a 64-bit integer"),
+    "min_tokens": _integer(0),
+    "stop": _few(lambda x: is_text(x) and 0 < len(x) <= MAX_STOP_CHARS, f"texts of 1 to {MAX_STOP_CHARS} characters"),
+    "stop_token_ids": _few(_integer(0)[0], "token ids"),
+    "noise": (_is_noise, "an array of finite floats [frames, mel bins]"),
+    "fps": _number(0.01, 60),
+}
