@@ -24,13 +24,13 @@ def replacing(path: str | os.PathLike[str], *, only_if_absent: bool = False) -> 
     A symbolic link is written through. With `only_if_absent`, a file that is already there is kept.
     """
     if Path(path).exists() and not Path(path).is_file():  # A pipe or a device cannot be replaced.
-        with _naming(path), tempfile.TemporaryFile() as file, open(path, "wb") as device:
+        with naming(path), tempfile.TemporaryFile() as file, open(path, "wb") as device:
             yield file
             file.seek(0)
             shutil.copyfileobj(file, device)
         return
     target = Path(os.path.realpath(path))
-    with _naming(path), scratch(target.parent, target.name, PARTIAL_SUFFIX) as partial:
+    with naming(path), scratch(target.parent, target.name, PARTIAL_SUFFIX) as partial:
         with open(partial, "wb") as file:
             yield file
             file.flush()
@@ -50,7 +50,7 @@ def scratch(folder: Path, name: str, suffix: str, *, is_folder: bool = False) ->
     """
     stem = f".{name[:50]}."
     for path in folder.glob(f"{glob.escape(stem)}????????{suffix}"):
-        with contextlib.suppress(OSError), _locked(path):
+        with contextlib.suppress(OSError), locked(path):
             _remove(path)
     with contextlib.ExitStack() as stack:
         while True:
@@ -58,7 +58,7 @@ def scratch(folder: Path, name: str, suffix: str, *, is_folder: bool = False) ->
             path.mkdir(parents=True) if is_folder else path.touch(exist_ok=False)
             stack.callback(_remove, path)
             try:
-                stack.enter_context(_locked(path))
+                stack.enter_context(locked(path))
             except (BlockingIOError, FileNotFoundError):  # Another writer took it for abandoned.
                 continue
             except OSError:  # This file system has no locks, so nothing on it is ever taken for abandoned.
@@ -90,7 +90,7 @@ def system_cause(error: BaseException | None) -> str | None:
 
 
 @contextlib.contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
     """Puts `path` into an error that is about its partial file, or about a full disk and no file at all."""
     try:
         yield
@@ -110,7 +110,8 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
+    """Holds a file's lock. Raises `BlockingIOError` if it is taken, and another `OSError` where there are none."""
     if sys.platform == "win32":
         raise OSError(errno.ENOTSUP, "Windows cannot move a file that is held open")
     import fcntl

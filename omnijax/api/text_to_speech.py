@@ -6,11 +6,13 @@ import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
 from omnijax.api.conversation import Conversation, collect, narrating
+from omnijax.api.recording import Recording, keeping_work
 from omnijax.api.speech import Speech
 from omnijax.audio.writing import Layout, Writer, writing_file
 from omnijax.engine.client import EngineClient
@@ -118,20 +120,47 @@ class TextToSpeech:
         *,
         speed: float | None = None,
         progress: Callable[[Spoken], None] | None = None,
+        resume: bool = False,
         **options: Unpack[Options],
     ) -> SpeechStats:
-        """Speaks a text into a file, without holding its audio in memory. `progress` is told of each piece spoken."""
-        self._use_changed_weights()
-        narrator = self.narrator(ref_audio, voice, **options)
-        stats = SpeechStats(self.sample_rate, narrator.seed)
-        with writing_file(path, self.layout, speed) as writer, narrating(self.engine, narrator, text) as events:
+        """Speaks a text into a file, without holding its audio in memory. `progress` is told of each piece spoken.
+
+        With `resume`, the work is kept beside the file until that is complete, and the same call goes on from it.
+        """
+        with (
+            self.recording(text, ref_audio, voice, options, kept_beside=path if resume else None) as recording,
+            writing_file(path, self.layout, speed) as writer,
+            recording.events() as events,
+        ):
             for event in events:
-                stats.add(event)
                 if isinstance(event, np.ndarray):
                     writer.write(event)
                 elif progress:
                     progress(event)
-        return stats
+        return recording.stats
+
+    @contextlib.contextmanager
+    def recording(
+        self,
+        text: str,
+        ref_audio: RefAudio,
+        voice: str | None,
+        options: Options,
+        *,
+        kept_beside: str | os.PathLike[str] | None = None,
+    ) -> Iterator[Recording]:
+        """Yields a text's speech for the caller to write out. `kept_beside` is the file whose work can be resumed."""
+        self._use_changed_weights()
+        self.requests.check_text(text)
+        references, options = self._voiced(ref_audio, voice, options)
+        narrator = Narrator(self.requests, references, options, self.frame_s)
+        output = Path(os.path.realpath(kept_beside)) if kept_beside else None
+        if not output or (output.exists() and not output.is_file()):  # A pipe or a device has no folder of ours.
+            yield Recording(self.engine, narrator, text)
+            return
+        with keeping_work(output, (self._origin, text, references, options), narrator.seed) as journal:
+            narrator = Narrator(self.requests, references, {**options, "seed": journal.seed}, self.frame_s)
+            yield Recording(self.engine, narrator, text, journal)
 
     def narrator(self, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]) -> Narrator:
         """Checks the arguments, encodes the references, and returns what a `Narration` takes."""

@@ -84,7 +84,7 @@ class Writer:
     def _write(self, samples: np.ndarray, last: bool) -> bytes:
         if self._source != self._target:
             samples = self._converted(samples, last)
-        samples = _to_int16(samples)
+        samples = to_int16(samples)
         self._format.write(self._stretcher.push(samples, last) if self._stretcher else samples, last)
         if isinstance(self._file, _StreamBuffer):
             return self._file.take()
@@ -95,7 +95,7 @@ class Writer:
         if self._converter is None:
             dtype = np.int16 if samples.dtype == np.int16 else np.float32
             self._converter = Converter(self._source, self._target, dtype)
-        samples = _to_int16(samples) if self._converter.dtype is np.int16 else to_float(samples)
+        samples = to_int16(samples) if self._converter.dtype is np.int16 else to_float(samples)
         return self._converter.push(samples, last=last)
 
 
@@ -114,7 +114,8 @@ def writing_file(path: str | os.PathLike[str], source: Layout, speed: float | No
             writer.finish()
 
 
-def _to_int16(samples: np.ndarray) -> np.ndarray:
+def to_int16(samples: np.ndarray) -> np.ndarray:
+    """Returns int16 or float samples as int16. Floats past full scale are clipped."""
     if samples.dtype == np.int16:
         return samples
     return np.clip(np.rint(samples * 32768), -32768, 32767).astype("<i2")

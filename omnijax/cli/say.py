@@ -1,34 +1,45 @@
-"""Defines `omnijax say`, which speaks a text into an audio file."""
+"""Defines `omnijax say`, which speaks a text into an audio file, a pipe or the loudspeakers."""
 
 import contextlib
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from omnijax.cli.flags import Codec, Dtype, Model, Quantize, Variant, VoicesDir
+from omnijax.cli.flags import Codec, Dtype, Model, Normalize, Pronunciations, Quantize, Variant, VoicesDir
+from omnijax.cli.say_progress import speaking_progress
 from omnijax.errors import InputError
 from omnijax.options import Options, checked_options
 
 if TYPE_CHECKING:
+    from omnijax.api.recording import Recording
     from omnijax.api.text_to_speech import RefAudio
-    from omnijax.speech.script import Spoken
+    from omnijax.cli.say_outputs import Write
+    from omnijax.engine.client import EngineClient
 
 logger = logging.getLogger(__name__)
+
+_STANDARD_STREAM = Path("-")
+_MAX_TEXT_MIB = 16
 
 
 def say(
     text: Annotated[str | None, typer.Argument(help="What to say. Read from standard input if left out.")] = None,
     model: Model = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .wav, .mp3, .flac, .opus, .aac, .pcm, .mulaw or .alaw file.")
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            help="A .wav, .mp3, .flac, .opus, .aac, .pcm, .mulaw or .alaw file, or - for standard output.",
+        ),
     ] = Path("speech.wav"),
-    file: Annotated[Path | None, typer.Option(help="A text file of any length, in place of TEXT.")] = None,
+    file: Annotated[Path | None, typer.Option(help="A plain text file, such as a book, in place of TEXT.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The text's encoding, such as gbk or utf-16-le.")] = None,
     subtitles: Annotated[Path | None, typer.Option(help="An .srt or .vtt file for the sentences' times.")] = None,
     voice: Annotated[str | None, typer.Option(help="A stored voice, or one of OpenAI's names such as alloy.")] = None,
@@ -41,7 +52,7 @@ def say(
     duration: Annotated[float | None, typer.Option(min=0, max=86400, help="Wanted seconds: a hint.")] = None,
     speed: Annotated[float, typer.Option(help="From 0.25 to 4. The pitch is kept.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Makes the speech repeatable.")] = None,
-    max_frames: Annotated[int | None, typer.Option(min=1, help="Cuts the speech off; a frame is 80 ms.")] = None,
+    max_frames: Annotated[int | None, typer.Option(min=1, help="Cuts the speech off; a MOSS frame is 80 ms.")] = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -52,10 +63,19 @@ def say(
     variant: Variant = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
+    normalize: Normalize = None,
+    pronunciations: Pronunciations = None,
+    play: Annotated[bool, typer.Option("--play", help="Plays the speech. A file is written only with -o.")] = False,
+    file_format: Annotated[str | None, typer.Option("--format", help="What -o - writes: wav by default.")] = None,
+    *,
+    context: typer.Context,
 ) -> None:
-    """Speak a text into an audio file."""
-    from omnijax.audio.formats import checked_speed, file_format_of
+    """Speak a text into an audio file, a pipe or the loudspeakers. Run it again to go on with a stopped file."""
+    from omnijax.audio.formats import checked_speed
+    from omnijax.audio.playing import player_command
+    from omnijax.cli.say_outputs import standard_output, to_file, to_player, to_stream
     from omnijax.text.languages import language_name
+    from omnijax.text.pronunciation_files import read_pronunciations
     from omnijax.text.subtitles import save_subtitles, subtitle_format_of
     from omnijax.voices.store import VoiceStore
 
@@ -63,29 +83,75 @@ def say(
     options = Options(ref_text=ref_text, language=language_name(language), instructions=instructions, seed=seed)
     options.update(Options(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty))
     options.update(Options(max_frames=max_frames, split="sentence" if subtitles else None))
-    options.update(Options(ambient_sound=ambient_sound, num_codebooks=num_codebooks))
+    options.update(Options(ambient_sound=ambient_sound, num_codebooks=num_codebooks, normalize=normalize))
+    options["pronunciations"] = read_pronunciations(pronunciations, encoding) if pronunciations else None
     checked_options(options)
     checked_speed(speed)
-    file_format_of(output)
+    file_format = _checked_format(output, file_format)
     if subtitles:
         subtitle_format_of(subtitles)
-    _check_paths([output, subtitles], {"reference": ref_audio, "second reference": ref_audio_2, "text": file})
+    is_piped = output == _STANDARD_STREAM
+    only_plays = play and getattr(context.get_parameter_source("output"), "name", None) == "DEFAULT"
+    path = None if is_piped or only_plays else output
+    inputs = {"reference": ref_audio, "second reference": ref_audio_2, "pronunciation file": pronunciations}
+    _check_paths([path, subtitles], {**inputs, "text": None if file == _STANDARD_STREAM else file})
     if voice and not ref_audio:
         VoiceStore(voices_dir).check_name(voice)
-    text = "" if ambient_sound and not (text or file) else _text(text, file, encoding)
+    player = player_command() if play else None
+    text = "" if ambient_sound and not (text or file) else _text(text, file, encoding, bool(pronunciations))
 
-    from omnijax.api.loading import load
+    with contextlib.ExitStack() as stack:
+        send = stack.enter_context(standard_output()) if is_piped else None
+        from omnijax.api.loading import load
 
-    tts = load(model, codec, dtype, max_streams=1, quantize=quantize, voices_dir=voices_dir, variant=variant)
-    if duration and duration > 0:
-        options["duration_frames"] = max(1, int(duration * tts.sample_rate / round(tts.frame_s * tts.sample_rate)))
-    clips: RefAudio = [ref_audio, ref_audio_2] if ref_audio_2 else ref_audio
-    logger.info("Speaking. The first run compiles, and later ones are quicker")
-    with _progress(text) as progress:
-        stats = tts.speak_to_file(text, output, clips, voice, speed=speed, progress=progress, **options)
-    if subtitles:
-        save_subtitles(stats.segments, subtitles, speed)
-    logger.info("Wrote %s: %.1f s, seed %d", output, stats.seconds / speed, stats.seed)
+        tts = load(model, codec, dtype, max_streams=1, quantize=quantize, voices_dir=voices_dir, variant=variant)
+        if duration and duration > 0:
+            options["duration_frames"] = max(1, int(duration * tts.sample_rate / round(tts.frame_s * tts.sample_rate)))
+        clips: RefAudio = [ref_audio, ref_audio_2] if ref_audio_2 else ref_audio
+        logger.info("Speaking. The first run compiles, and later ones are quicker")
+        if send and file_format == "pcm":
+            logger.info("The samples are 16-bit, at %d Hz, in %d channels", tts.sample_rate, tts.channels)
+        _unwind_on_signals()
+        stack.callback(_wait_until_idle, tts.engine)
+        recording = stack.enter_context(tts.recording(text, clips, voice, options, kept_beside=path))
+        with contextlib.ExitStack() as outputs:  # The file is finished first, while the player is still playing.
+            hear = outputs.enter_context(to_player(player, tts.layout, speed)) if player else None
+            write = outputs.enter_context(to_file(path, tts.layout, speed)) if path else None
+            write = outputs.enter_context(to_stream(send, file_format, tts.layout, speed)) if send else write
+            _speak(recording, text, write, hear, streamed=play or is_piped)
+        if subtitles:
+            save_subtitles(recording.stats.segments, subtitles, speed)
+    done = "Played" if only_plays else f"Wrote {path or 'standard output'}"
+    logger.info("%s: %.1f s, seed %d", done, recording.stats.seconds / speed, recording.stats.seed)
+
+
+def _speak(recording: "Recording", text: str, write: "Write | None", hear: "Write | None", *, streamed: bool) -> None:
+    """Writes all of the audio, and plays what no earlier run has spoken."""
+    from omnijax.speech.script import Spoken
+
+    pieces = 0
+    with speaking_progress(text, recording.kept_pieces) as show, recording.events(streamed=streamed) as events:
+        for event in events:
+            if isinstance(event, Spoken):
+                pieces += 1
+                show(event)
+                continue
+            if write:
+                write(event)
+            if hear and pieces >= recording.kept_pieces:
+                hear(event)
+
+
+def _checked_format(output: Path, asked: str | None) -> str:
+    """Returns the format of the output: that of its name, or for standard output the one asked for."""
+    from omnijax.audio.formats import MEDIA_TYPES, file_format_of
+
+    if asked and asked.lower() not in MEDIA_TYPES:
+        raise InputError(f"--format must be one of {', '.join(MEDIA_TYPES)}, not {asked!r:.60}")
+    file_format = (asked or "wav").lower() if output == _STANDARD_STREAM else file_format_of(output)
+    if asked and asked.lower() != file_format:
+        raise InputError(f"--format is for -o -; a file's format follows its name, such as speech.{asked.lower()}")
+    return file_format
 
 
 def _check_paths(outputs: list[Path | None], inputs: dict[str, Path | None]) -> None:
@@ -101,54 +167,38 @@ def _check_paths(outputs: list[Path | None], inputs: dict[str, Path | None]) -> 
                 raise InputError(f"{output} is the {role}, and would be overwritten; choose another name")
 
 
-def _text(text: str | None, file: Path | None, encoding: str | None) -> str:
-    """Returns the text to speak, from the argument, the file or standard input."""
-    from omnijax.text.files import read_text
+def _text(text: str | None, file: Path | None, encoding: str | None, shares_encoding: bool) -> str:
+    """Returns the text to speak, from the argument, the file or standard input.
+
+    With `shares_encoding`, `encoding` may have been named for another file, and is ignored if this one needs none.
+    """
+    from omnijax.text.files import is_plainly_unicode, read_bytes, read_text
 
     if file and text is not None:
         raise InputError("--file takes the place of the text; give one or the other")
-    if file:
-        text = read_text(file.read_bytes(), str(file), encoding)
-    elif text is None and sys.stdin is not None and not sys.stdin.isatty():
-        text = read_text(sys.stdin.buffer.read(), "standard input", encoding)
+    named = None if file == _STANDARD_STREAM else file
+    if named or (text is None and sys.stdin is not None and not sys.stdin.isatty()):
+        where = str(named or "standard input")
+        with named.open("rb") if named else contextlib.nullcontext(sys.stdin.buffer) as source:
+            data = read_bytes(source, where, _MAX_TEXT_MIB)
+        text = read_text(data, where, None if shares_encoding and is_plainly_unicode(data) else encoding)
     if not (text and text.strip()):
-        raise InputError(f"{file} is empty" if file else 'there is no text to speak; try: omnijax say "Hello."')
+        raise InputError(f"{named} is empty" if named else 'there is no text to speak; try: omnijax say "Hello."')
     return text
 
 
-@contextlib.contextmanager
-def _progress(text: str) -> Iterator[Callable[["Spoken"], None]]:
-    """Yields a callback that shows progress: a bar on a terminal, and otherwise a line for each tenth."""
-    from rich import console, progress
-
-    columns = (progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn())
-    bar = progress.Progress("Speaking", *columns, console=console.Console(stderr=True), transient=True)
-    total, done = len("".join(text.split())), 0
-    task = bar.add_task("", total=total)
-
-    def show(piece: "Spoken") -> None:
-        nonlocal done
-        done, before = done + len("".join(piece.text.split())), done
-        if not len(piece.frames):
-            logger.warning("The model said nothing for %.60r", piece.text)
-        elif piece.finish_reason == "length":
-            cause = {"loop": ", as it was looping", "runaway": ", as it ran on"}.get(piece.guard or "", "")
-            logger.warning("The speech was cut off after %d frames%s: %.60r", len(piece.frames), cause, piece.text)
-        bar.update(task, completed=done)
-        if bar.console.is_terminal and not piece.last:
-            bar.start()
-        elif not piece.last and 10 * done // total > 10 * before // total:
-            logger.info("Spoken %d%%", 100 * done // total)
+def _unwind_on_signals() -> None:
+    """Has Ctrl-C and SIGTERM raise, so that a partial file is removed and the user is told what was kept."""
 
     def stop(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # in case this is swallowed
         raise typer.Exit(128 + number)
 
-    # The unfinished file has to be removed, so these signals may no longer just end the process.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
-    try:
-        yield show
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+
+
+def _wait_until_idle(engine: "EngineClient") -> None:
+    """Lets a cancelled request leave the engine. A step that began to compile while Python exits would fail aloud."""
+    while engine.load().requests:
+        time.sleep(0.01)

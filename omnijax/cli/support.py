@@ -6,9 +6,13 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from omnijax.backend.process import deferred_signals
 from omnijax.errors import OmnijaxError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 __all__ = ["deferred_signals", "progress_shown", "require_extra"]
 
@@ -41,24 +45,34 @@ def progress_shown(label: str) -> Iterator[Callable[..., None]]:
     )
     bar = progress.Progress(label, *columns, console=console.Console(stderr=True))
     task, shown_at = bar.add_task(""), -float("inf")
-    # Messages must go through the bar's own stream to appear above it.
-    handlers = [h for h in logging.getLogger("omnijax").handlers if isinstance(h, logging.StreamHandler)]
-    streams = [handler.stream for handler in handlers]
 
     def show(done: int, total: int, note: str = "") -> None:
         nonlocal shown_at
         if bar.console.is_terminal:
             bar.update(task, completed=done, total=total, description=note)
-            bar.start()
-            bar.console.show_cursor()  # Ctrl-C may end the process at once, and would leave it hidden.
-            for handler in handlers:
-                handler.setStream(sys.stderr)
+            start()
         elif done == total or time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
             shown_at = time.monotonic()
             logger.info("%s %d/%d%s", label, done, total, note and f": {note}")
 
-    try:
+    with logging_above(bar) as start:
         yield show
+
+
+@contextlib.contextmanager
+def logging_above(bar: "Progress") -> Iterator[Callable[[], None]]:
+    """Yields a function that starts a bar, above which the log then appears. Leaving stops the bar."""
+    handlers = [h for h in logging.getLogger("omnijax").handlers if isinstance(h, logging.StreamHandler)]
+    streams = [handler.stream for handler in handlers]
+
+    def start() -> None:
+        bar.start()
+        bar.console.show_cursor()  # Ctrl-C may end the process at once, and would leave it hidden.
+        for handler in handlers:  # The bar has put a stream of its own in the place of this one.
+            handler.setStream(sys.stderr)
+
+    try:
+        yield start
     finally:
         if bar.live.is_started:
             bar.stop()

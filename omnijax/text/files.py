@@ -1,5 +1,6 @@
 """Reads a text file as people save it."""
 
+import codecs
 import logging
 import math
 import re
@@ -57,6 +58,13 @@ def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
             f"{where} is not plain text in {tried}; save it as UTF-8, or name its --encoding, such as utf-16-le or gbk"
         )
     return text.removeprefix("\ufeff")
+
+
+def is_plainly_unicode(data: bytes) -> bool:
+    """Tells whether bytes have a byte order mark or are sound UTF-8, so that their encoding need not be named."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return True
+    return not re.search("[\0-\x08\x0e-\x19\x1b\udc80-\udcff]", data.decode(errors="surrogateescape"))
 
 
 def _decode_unnamed(data: bytes, where: str) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from omnijax.errors import InputError
-from omnijax.text.files import decode_text, read_bytes
+from omnijax.text.files import decode_text, is_plainly_unicode, read_bytes
 
 DELIMITERS = "|\t;,"
 LINES_ABOVE_A_HEADER = 10
@@ -19,13 +19,19 @@ Row = tuple[int, list[str]]
 _NO_ROW = re.compile(r'#+( +[^\s=|,;].*)?|"?sep=.?"?|```\w*|(?=.*---)[-:|+ ]+', re.IGNORECASE)
 
 
-def read_lines(path: Path, encoding: str | None = None, most_mib: int | None = None) -> list[str]:
-    """Returns every line of a file, blank ones too, without its ending. `decode_text` settles the encoding."""
+def read_lines(
+    path: Path, encoding: str | None = None, most_mib: int | None = None, *, unless_unicode: bool = False
+) -> list[str]:
+    """Returns every line of a file, blank ones too, without its ending. `decode_text` settles the encoding.
+
+    With `unless_unicode`, `encoding` may have been named for another file, and is ignored if this one needs none.
+    """
     try:
         with path.open("rb") as file:
             data = read_bytes(file, str(path), most_mib) if most_mib else file.read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    encoding = None if unless_unicode and is_plainly_unicode(data) else encoding
     text = decode_text(data, str(path), encoding).removesuffix("\x1a")  # DOS ends a file with that.
     # Files joined end to end have a byte order mark at each join.
     return [line.removesuffix("\n").lstrip("\ufeff") for line in io.StringIO(text, newline=None)]
