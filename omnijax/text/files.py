@@ -20,6 +20,7 @@ _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "u
 # Chinese or Russian sentence that is read so does not. Control characters give a binary file away.
 _MOST_CHAOS = 1.1
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c\x1d\x7f]")
+_NOT_UTF8_TEXT = re.compile(r"[\x00-\x08\x0e-\x19\x1b\udc80-\udcff]")
 _UNSEEN = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ufeff]")  # A terminal's colours come first.
 _DOCUMENTS = {
     b"%PDF-": "a PDF document",
@@ -62,13 +63,13 @@ def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
 
 def is_plainly_unicode(data: bytes) -> bool:
     """Tells whether bytes have a byte order mark or are sound UTF-8, so that their encoding need not be named."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        return True
-    return not re.search("[\0-\x08\x0e-\x19\x1b\udc80-\udcff]", data.decode(errors="surrogateescape"))
+    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) or _is_utf8(data)
 
 
 def _decode_unnamed(data: bytes, where: str) -> str | None:
     """Returns the text of a file whose encoding was not named, or None if that cannot be told."""
+    if _has_stray_zeros(data):
+        return data.replace(b"\0", b"").decode()
     # Left to itself, the library misjudges short texts: it reads "naïve" as "naďve", and "No.\n" as UTF-16. So it gets
     # few encodings to choose from: only the wide ones have zero bytes, or more than a stray control byte.
     is_wide = b"\0" in data or 40 * sum(map(data.count, [*range(7), *range(14, 26)])) > len(data)
@@ -87,6 +88,17 @@ def _decode_unnamed(data: bytes, where: str) -> str | None:
         name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.replace("_", "-")
         logger.warning("%s is not UTF-8, so it is read as %s; if that is wrong, name its --encoding", where, name)
     return str(match)
+
+
+def _has_stray_zeros(data: bytes) -> bool:
+    """Tells UTF-8 with a few zero bytes, as exports of fixed width leave, from UTF-16, as which it would also read."""
+    text = data.rstrip(b"\0")
+    low_bytes = sum(map(text.count, range(14)))
+    return b"\0" in data and len(text) >= 12 and 4 * low_bytes < len(text) and _is_utf8(text.replace(b"\0", b""))
+
+
+def _is_utf8(data: bytes) -> bool:
+    return not _NOT_UTF8_TEXT.search(data.decode(errors="surrogateescape"))
 
 
 def tidied(text: str) -> str:

@@ -24,6 +24,7 @@ _Entry = tuple[str, Any, Any]  # where it stands, the word, and its respelling
 def read_pronunciations(path: Path, encoding: str | None = None) -> dict[str, str]:
     """Returns the respelling of each word or phrase in a file. Raises `InputError` at the first entry that is bad."""
     lines = read_lines(path, encoding, MAX_FILE_MIB, unless_unicode=True)
+    lines = ["" if line.startswith("```") else line for line in lines]  # A chat model puts a fence around JSON.
     first = next((line.strip() for line in lines if line.strip()), "")
     is_json = path.suffix.lower() == ".json" or first.startswith(("{", "[{", '[["')) or first == "["
     found: dict[str, str] = {}

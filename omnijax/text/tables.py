@@ -16,6 +16,7 @@ LINES_ABOVE_A_HEADER = 10
 Row = tuple[int, list[str]]
 """Holds a row's line number, from 1, and its cells."""
 
+_LINES_IN_A_ROW = 10  # between bars or tabs
 _NO_ROW = re.compile(r'#+( +[^\s=|,;].*)?|"?sep=.?"?|```\w*|(?=.*---)[-:|+ ]+', re.IGNORECASE)
 
 
@@ -47,12 +48,14 @@ def table_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
         if _NO_ROW.fullmatch(lines[index].strip()[:200]):
             index += 1
             continue
-        # With bars and tabs a row is a line: LJ Speech has quotes that never close.
-        span = range(index, len(lines) if delimiter in ",;" else index + 1)
+        span = range(index, len(lines) if delimiter in ",;" else min(index + _LINES_IN_A_ROW, len(lines)))
         source = (lines[i].strip(" ") + "\n" for i in span)
         reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             cells, used = next(reader), reader.line_num
+            # LJ Speech has quotes that never close, or that close in a later record.
+            if delimiter not in ",;" and any("\n" in cell and delimiter in cell for cell in cells):
+                raise csv.Error
         except csv.Error:  # The quotes are part of the text, or have spaces after them.
             cells, used = [_unquoted(cell.strip()) for cell in lines[index].split(delimiter)], 1
         if kept := list(itertools.dropwhile(lambda cell: not cell, map(str.strip, reversed(cells)))):

@@ -75,7 +75,7 @@ def _json_records(lines: list[str]) -> Iterator[tuple[str, _Record]]:
                 yield f"item {number}", item if isinstance(item, dict) else InputError("it must be a JSON object")
             return
     for number, line in enumerate(lines, 1):
-        if not line.strip() or line.lstrip().startswith(("#", "//")):
+        if not line.strip() or line.lstrip().startswith(("#", "//", "```")):
             continue
         try:
             record = json.loads(line.strip().removesuffix(","), strict=False)

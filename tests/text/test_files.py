@@ -122,3 +122,11 @@ def test_a_wrong_encoding_is_named():
         decode_text("One\nCafé.".encode("cp1252"), "a.txt", "utf-8")
     with pytest.raises(InputError, match="no text encoding called 'klingon'"):
         decode_text(b"One", "a.txt", "klingon")
+
+
+def test_stray_zero_bytes_do_not_make_a_file_utf16():
+    for saved in ["Hello, café.\0\nTwo.", "Hello, café.\nTwo.\0", "Hello, café.\nTwo." + 100 * "\0"]:
+        for padded in (saved, saved + "\0"):
+            assert decode_text(padded.encode(), "a.txt") == "Hello, café.\nTwo."
+    for text in ["नमस्ते दुनिया, आज मौसम अच्छा है", "வணக்கம் உலகம்", "你好\n"]:  # As bytes these are sound UTF-8 too.
+        assert decode_text(text.encode("utf-16-le"), "a.txt") == text

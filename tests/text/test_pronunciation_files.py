@@ -63,3 +63,15 @@ def test_a_mistake_is_named(content, fault, tmp_path):
     (tmp_path / "list").write_text(content)
     with pytest.raises(InputError, match=fault):
         read_pronunciations(tmp_path / "list")
+
+
+@pytest.mark.parametrize("saved", ['SQL\t"see\nkwel"\n', '```json\n{"SQL": "see kwel"}\n```\n'])
+def test_a_cell_of_two_lines_and_fenced_json(tmp_path, saved):
+    (tmp_path / "words").write_text(saved)
+    assert read_pronunciations(tmp_path / "words") == {"SQL": "see kwel"}
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+def test_the_texts_encoding_is_used_only_if_the_table_needs_one(tmp_path, saved_as):
+    (tmp_path / "words").write_bytes("银行,银杭\n".encode(saved_as))
+    assert read_pronunciations(tmp_path / "words", "gbk") == {"银行": "银杭"}
