@@ -13,10 +13,13 @@ from omnijax.options import Options
 
 if TYPE_CHECKING:
     from omnijax.api import Generation, Speech, Talker, TextToSpeech
+    from omnijax.api.chat import Chat, Reply
+    from omnijax.api.chat_loading import load_chat
     from omnijax.api.loading import load, load_codec, load_talker
     from omnijax.engine.codec import Codec
 
 __all__ = [
+    "Chat",
     "CheckpointError",
     "Codec",
     "DeviceMemoryError",
@@ -25,22 +28,27 @@ __all__ = [
     "InputError",
     "OmnijaxError",
     "Options",
+    "Reply",
     "Speech",
     "Talker",
     "TextToSpeech",
     "load",
+    "load_chat",
     "load_codec",
     "load_talker",
 ]
 
 # Imported on first use, so that `omnijax --help` does not wait for JAX.
 _HOMES = {
+    "Chat": "api.chat",
     "Codec": "engine.codec",
     "Generation": "api",
+    "Reply": "api.chat",
     "Speech": "api",
     "Talker": "api",
     "TextToSpeech": "api",
     "load": "api.loading",
+    "load_chat": "api.chat_loading",
     "load_codec": "api.loading",
     "load_talker": "api.loading",
 }

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from omnijax.audio.writing import Layout, to_float, writing_file
+from omnijax.audio.reading import to_float
+from omnijax.audio.writing import Layout, writing_file
 from omnijax.chat.model import VOCODER, ChatModel, ChatPrompts, DecodeClip
 from omnijax.chat.script import ChatEvent, ChatScript, Outcome, Usage
 from omnijax.chat.turns import Turn, TurnMaker

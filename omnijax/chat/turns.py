@@ -7,8 +7,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from omnijax.chat.messages import Fetch, MediaPart, Message, local_file, read_messages
 from omnijax.chat.model import TALKER, THINKER, VOCODER, ChatPrompts, Medium
 from omnijax.chat.options import ChatOptions
@@ -28,6 +26,7 @@ class Turn(NamedTuple):
     options: ChatOptions
     prompt_tokens: int
     media_tokens: dict[str, int]
+    has_system: bool  # whether the conversation has a system message
 
 
 class TurnMaker:
@@ -55,8 +54,9 @@ class TurnMaker:
     ) -> Turn:
         """Makes a turn, which blocks while media are read and encoded. Setting `abandoned` cuts that short."""
         conversation = read_messages(messages)
-        if options.speak and options.speech_system and all(each.role != "system" for each in conversation):
-            conversation.insert(0, Message("system", [self.prompts.speech_system]))
+        has_system = any(each.role == "system" for each in conversation)
+        if options.speak and options.speech_system and not has_system:
+            conversation, has_system = [Message("system", [self.prompts.speech_system]), *conversation], True
         prompt = self.prompts.prompt(conversation, self._open_media(conversation, options, fetch), options)
         room = self._checked_room(len(prompt.rows), "messages")
         limits = {name: min(getattr(options, name), room) for name in ("max_tokens", "min_tokens", "max_codes")}
@@ -68,7 +68,7 @@ class TurnMaker:
         for run in prompt.runs:
             media_tokens[run.kind] += run.rows.stop - run.rows.start
         request = Request(inputs=inputs, outputs=(THINKER, VOCODER), streamed=streamed)
-        return Turn(request, engine, options, len(prompt.rows), dict(media_tokens))
+        return Turn(request, engine, options, len(prompt.rows), dict(media_tokens), has_system)
 
     def _voice(self, name: str) -> str:
         voices, folded = self.prompts.voices, name.strip().casefold()

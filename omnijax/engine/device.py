@@ -16,8 +16,8 @@ from omnijax.engine.batches import batch_of, vector_blocks
 from omnijax.engine.pace import Pace
 from omnijax.engine.pipeline import GeneratorStage, Pipeline
 from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan, WindowPlan
-from omnijax.engine.readers import MAX_ROUNDS_PER_SOURCE_STEP
 from omnijax.engine.prefixes import Copy
+from omnijax.engine.readers import MAX_ROUNDS_PER_SOURCE_STEP
 from omnijax.engine.steps import UPLOADED_ROWS, StageState, copy_step, empty_state, step_of, upload_step
 from omnijax.engine.stream import Span
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from omnijax.engine.pipeline import GeneratorStage, Pipeline, Overlap, Stage, TransformStage, WindowStage
+from omnijax.engine.pipeline import GeneratorStage, Overlap, Pipeline, Stage, TransformStage, WindowStage
 from omnijax.errors import DeviceMemoryError
 from omnijax.pallas_kernels import PAGE_ROWS
 

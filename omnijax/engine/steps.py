@@ -11,7 +11,16 @@ import jax
 import jax.numpy as jnp
 
 from omnijax.backend.program import State, Step
-from omnijax.engine.pipeline import GeneratorStage, Pipeline, Rows, SourceRows, Stage, TransformStage, Windows, WindowStage
+from omnijax.engine.pipeline import (
+    GeneratorStage,
+    Pipeline,
+    Rows,
+    SourceRows,
+    Stage,
+    TransformStage,
+    Windows,
+    WindowStage,
+)
 from omnijax.engine.plan import state_axes
 from omnijax.engine.request import HAS_VECTOR
 from omnijax.models.sampling import Sampling

@@ -36,6 +36,13 @@ class RandomModel(NamedTuple):
     variant: str | None = None
 
 
+class RandomChat(NamedTuple):
+    """Holds the config of a published model that chats, from which `--random-weights` builds it."""
+
+    config: Mapping[str, Any]
+    never_stop: Mapping[str, Fixed]
+
+
 class BundledCodec(NamedTuple):
     """Describes a codec that is one `torch.save` file among its talker's, and has no config of its own."""
 
@@ -46,7 +53,7 @@ class BundledCodec(NamedTuple):
 class Family(NamedTuple):
     """Describes one kind of checkpoint: how to recognise it, load it and prompt it."""
 
-    role: Literal["talker", "codec"]
+    role: Literal["talker", "codec", "chat"]
     table: Callable[[ConfigFile, Container[str]], NameTable]  # from config.json and the names of the stored tensors
     files: tuple[str, ...] = ()  # read if present, besides config.json and the weights
     default_codec: str | None = None
@@ -56,6 +63,7 @@ class Family(NamedTuple):
     prompts: Mapping[str, MakePrompts] = {}  # by variant, or by model type where there are no variants
     aliases: Mapping[str, str] = {}  # from a short name to a hub id
     random_models: Mapping[str, RandomModel] = {}  # by alias
+    random_chats: Mapping[str, RandomChat] = {}  # by alias
     pipeline: MakePipeline = speech_pipeline
     sample_rate: int | None = None  # of a talker's codec, where config.json does not state it
     published: Mapping[str, Callable[[ConfigFile], bool]] = {}  # by a codec's hub id: whether a config has its sizes

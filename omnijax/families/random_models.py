@@ -19,7 +19,7 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.table import Model, NameTable, Place, parameters_of
 from omnijax.errors import InputError
 from omnijax.families.family import Fixed
-from omnijax.families.registry import RANDOM_MODELS, family_of
+from omnijax.families.registry import RANDOM_CHATS, RANDOM_MODELS, family_of
 from omnijax.models.int8 import Int8Matrix
 
 _POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
@@ -83,6 +83,19 @@ def write_talker_files(name: str, folder: Path) -> Checkpoint:
         (folder / file).write_text(json.dumps(content))
     files, no_tensors = {file: folder / file for file in contents}, dict[str, np.ndarray]()
     return Checkpoint(name, files, {}, {}, no_tensors.__getitem__, RANDOM_MODELS[name].variant)
+
+
+def random_chat(name: str, folder: Path) -> tuple[Checkpoint, RandomTable]:
+    """Writes the files of the model that chats with this alias to `folder`, and returns them with its table."""
+    if name not in RANDOM_CHATS:
+        raise InputError(f"there are random models that chat for {', '.join(RANDOM_CHATS)}, not for {name!r}")
+    contents = {"config.json": RANDOM_CHATS[name].config, "tokenizer.json": WORD_TOKENIZER}
+    for file, content in contents.items():
+        (folder / file).write_text(json.dumps(content))
+    files = Checkpoint(name, {file: folder / file for file in contents}, {}, {}, dict[str, np.ndarray]().__getitem__)
+    return files, RandomTable(
+        family_of(files.config).table(files.config, ()).make, {}, fixed=RANDOM_CHATS[name].never_stop
+    )
 
 
 def _distribution(path: str, fan_in: int) -> tuple[float, float]:

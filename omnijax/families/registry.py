@@ -15,6 +15,7 @@ _FOLDERS = (
     "moss_nano",
     "moss_realtime",
     "moss_delay",
+    "qwen_omni",
     "moss_codec",
     "mimi",
 )
@@ -24,6 +25,7 @@ FAMILIES = {model_type: family for family in _RECORDS for model_type in family.m
 PROMPT_BUILDERS = {name: builder for family in _RECORDS for name, builder in family.prompts.items()}
 HUB_ALIASES = {alias: hub_id for family in _RECORDS for alias, hub_id in family.aliases.items()}
 PUBLISHED_CODECS = {hub_id: test for family in _RECORDS for hub_id, test in family.published.items()}
+RANDOM_CHATS = {alias: model for family in _RECORDS for alias, model in family.random_chats.items()}
 RANDOM_MODELS = {alias: model for family in _RECORDS for alias, model in family.random_models.items()}
 
 

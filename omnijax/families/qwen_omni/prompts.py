@@ -57,7 +57,9 @@ class OmniPrompts(ChatPrompts):
             return [reader.audio(part.source, part.where)]
         if part.kind == "image":
             if part.detail == "low":
-                pixels["max_pixels"] = max(min(options.max_pixels or 2**31, _LOW_DETAIL_PIXELS), options.min_pixels or 0)
+                pixels["max_pixels"] = max(
+                    min(options.max_pixels or 2**31, _LOW_DETAIL_PIXELS), options.min_pixels or 0
+                )
             return [reader.image(part.source, part.where, **pixels)]
         video = reader.video(part.source, part.where, fps=options.fps, **pixels)
         if part.sound is not None:

@@ -91,7 +91,9 @@ class ThinkerStage(GeneratorStage):
         ids, is_medium = rows.ids[:, 0], rows.ids[:, -1:] == HAS_VECTOR
         text = jnp.where(is_medium, 0, thinker.text_table[...][ids].astype(jnp.float32))
         with jax.named_scope("backbone"):
-            hidden, cache = thinker.backbone.read(jnp.where(is_medium, rows.vectors, text), rows.ids[:, 1:4], cache, rows)
+            hidden, cache = thinker.backbone.read(
+                jnp.where(is_medium, rows.vectors, text), rows.ids[:, 1:4], cache, rows
+            )
         if self.to_talker is not None:
             where = locate_rows(rows.segments, len(ids))
             page = jnp.where(where.valid, rows.page_table[where.segment, where.position // PAGE_ROWS], len(notes))
@@ -100,7 +102,10 @@ class ThinkerStage(GeneratorStage):
 
         with jax.named_scope("draw"):
             histories, history = histories.read(ids, rows.segments, sampling.frame_index)
-            logits, (frequency, presence, least) = project(hidden[last], thinker.text_head[...], jnp.float32), rows.extras.T
+            logits, (frequency, presence, least) = (
+                project(hidden[last], thinker.text_head[...], jnp.float32),
+                rows.extras.T,
+            )
             is_early = (jnp.arange(logits.shape[1]) == self.end_token) & (sampling.frame_index < least)[:, None]
             token = draw_token(jnp.where(is_early, -jnp.inf, logits), history, sampling, frequency, presence)
         row = jnp.column_stack([token, *[rows.ids[last, 4] + 1] * 4, jnp.zeros_like(token)])

@@ -1,0 +1,82 @@
+"""Puts a model that chats together: finds its files, plans its memory, loads its weights and starts its engine."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from jax.typing import DTypeLike
+
+from omnijax.api import loading
+from omnijax.api.chat import Chat
+from omnijax.backend import runtime
+from omnijax.chat.model import ChatModel
+from omnijax.convert.checkpoint import Checkpoint
+from omnijax.convert.quantizing import int8_table
+from omnijax.convert.table import NameTable
+from omnijax.engine.client import EngineClient
+from omnijax.engine.local import LocalEngine
+from omnijax.engine.plan import context_rows, is_small, make_plan
+from omnijax.errors import InputError
+from omnijax.families.random_models import random_chat
+from omnijax.families.registry import checked_table
+from omnijax.families.sources import Source, open_part
+from omnijax.pallas_kernels.dispatch import why_no_kernels
+
+
+def load_chat(
+    model: Source,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    *,
+    max_streams: int | None = None,
+    for_server: bool = False,
+    random_weights: bool = False,
+) -> Chat:
+    """Loads a model that chats. Programs compile as they are first used, and stay in a cache on disk.
+
+    Args:
+        model: An alias (see docs/chat.md), a hub id, or a published or converted folder.
+        dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
+        quantize: "int8" keeps most weights of the language models as 8-bit integers.
+        max_streams: How many replies are made at once. By default as many as fit, up to 32 on a GPU and 2 on a CPU.
+        for_server: Raises that 32 to 256, and has the device round streamed audio to 16 bits. `warm_up` then
+            captures the steps as CUDA graphs, and nothing else in the process may use the GPU while it does.
+        random_weights: Downloads nothing, and makes random weights at the sizes of the alias `model`, for timing.
+    """
+    dtype = runtime.resolve_dtype(dtype)
+    if quantize not in (None, "int8"):
+        raise InputError(f"for a model that chats, quantize must be int8, not {quantize!r}", "quantize")
+    with _opened(model, random_weights) as (files, table):
+        table = int8_table(table, table.abstract(dtype).int8_paths) if quantize else table
+        shapes = (abstract := table.abstract(dtype)).pipeline(for_server)
+        streams = loading._streams(max_streams, loading._default_streams(shapes, for_server))
+        gpu, exact = runtime.on_gpu(), max_streams is not None
+        plan = make_plan(shapes, runtime.free_bytes(), max_streams=streams, gpu=gpu, exact=exact)
+        prompts = abstract.prompts(files, context_rows(plan))
+        loading._announce(f"{dtype} with int8 weights" if quantize else dtype)
+        runtime.enable_compilation_cache()
+        loaded = table.load(files.sampled()[0], dtype)
+    if not (gpu or quantize or is_small(shapes)):
+        loaded.prepare_for_cpu()
+        runtime.release_host_memory()
+    graphs = for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
+    engine = LocalEngine(loaded.pipeline(for_server), plan, graphs=graphs)
+    return Chat(loading._served_name(model), loaded, prompts, engine)
+
+
+def remote_chat(model: Source, random_weights: bool, engine: EngineClient) -> Chat:
+    """Returns a chat without its weights, for a process that uses another's engine."""
+    with _opened(model, random_weights) as (files, table):
+        abstract = table.abstract("float32")
+        return Chat(loading._served_name(model), abstract, abstract.prompts(files, engine.info.context_rows), engine)
+
+
+@contextlib.contextmanager
+def _opened(model: Source, random_weights: bool) -> Iterator[tuple[Checkpoint, NameTable[ChatModel]]]:
+    if not random_weights:
+        yield (files := open_part(model, "chat")), checked_table(files)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield random_chat(os.fspath(model), Path(folder))
