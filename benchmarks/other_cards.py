@@ -32,7 +32,7 @@ gpu_device_info {{
   shared_memory_per_block: 49152 threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
   registers_per_core_limit: 65536 registers_per_block_limit: 65536 core_count: 100 fpus_per_core: 128
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 clock_rate_ghz: 1.5
-  memory_bandwidth: 1000000000000 l2_cache_size: 40000000 device_memory_size: 24000000000
+  memory_bandwidth: 1000000000000 l2_cache_size: 40000000 device_memory_size: 80000000000
 }}
 platform_name: "CUDA" dnn_version_info {{ major: 9 }} runtime_version {{ major: 13 }}
 """

@@ -85,7 +85,7 @@ def _message(message: Any, where: str) -> Message:
     if not isinstance(role := message.get("role"), str) or role not in _ROLES:
         raise _wrong(f"{where}.role", "system, developer, user or assistant", role)
     if message.get("tool_calls") or message.get("function_call"):
-        raise InputError(f"{where} has a tool call, and this model knows no tools", f"{where}.tool_calls")
+        raise InputError(f"{where}.tool_calls must be left out: this model knows no tools", f"{where}.tool_calls")
     content = message.get("content")
     if content is None and role == "assistant":
         content = message.get("refusal")

@@ -1,9 +1,11 @@
 """Draws text tokens from a vocabulary that is too large to sort, and remembers what the penalties need."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from omnijax.models.sampling import Sampling, draw, penalise, temper
 from omnijax.pallas_kernels import Segments
@@ -12,7 +14,8 @@ from omnijax.pallas_kernels.packing import locate_rows
 _UNSEEN = 2**31 - 1
 # Eight passes that each try seven limits find one to 4e-6, about the rounding of a score. Beyond the widest gap,
 # a token is too unlikely ever to be drawn.
-_WIDEST_GAP, _PASSES, _WAYS = 64.0, 8, 8
+_WIDEST_GAP, _WAYS = 64, 8
+_STEPS = (_WIDEST_GAP / _WAYS ** np.arange(1, 9)).astype(np.float32)
 
 
 class TokenHistory(NamedTuple):
@@ -58,11 +61,13 @@ def widest_kept(gaps: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Arra
 def _least_reaching(gaps: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
     """Returns the least gap within which the weights add up to more than `wanted`, in a fixed number of passes."""
 
-    def narrow(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        low, step = bounds[0], bounds[1] / _WAYS
-        # XLA joins these sums, so a pass reads the scores once.
-        sums = [jnp.where(gaps <= (low + way * step)[:, None], weights, 0).sum(axis=1) for way in range(1, _WAYS)]
-        return low + step * jnp.sum(jnp.stack(sums) <= wanted, axis=0), step
+    def add(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        return tuple(map(jnp.add, first, second))
 
-    low, step = jax.lax.fori_loop(0, _PASSES, narrow, (jnp.zeros(len(gaps)), jnp.float32(_WIDEST_GAP)))
-    return low + step
+    def narrow(index: jax.Array, low: jax.Array) -> jax.Array:
+        step = jnp.asarray(_STEPS)[index]
+        within = tuple(jnp.where(gaps <= (low + way * step)[:, None], weights, 0) for way in range(1, _WAYS))
+        sums = jax.lax.reduce(within, (np.float32(0),) * len(within), add, (1,))  # as one, so the scores are read once
+        return low + step * sum(each <= wanted for each in sums)
+
+    return jax.lax.fori_loop(0, len(_STEPS), narrow, jnp.zeros(len(gaps))) + _STEPS[-1]

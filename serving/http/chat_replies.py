@@ -71,7 +71,12 @@ class Completion:
         if sound := self._sound:
             samples = np.concatenate([each.audio.T for each in events if each.audio.size] or [_NO_SAMPLES])
             data = await sound.file(samples)
-            message["audio"] = {"id": sound.id, "data": data, "expires_at": sound.expires_at, "transcript": outcome.text}
+            message["audio"] = {
+                "id": sound.id,
+                "data": data,
+                "expires_at": sound.expires_at,
+                "transcript": outcome.text,
+            }
             choice["audio_metadata"] = sound.metadata(len(samples))
         return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(outcome)}
 
