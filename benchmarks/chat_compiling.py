@@ -7,7 +7,9 @@ It says how much temporary memory each step takes, and whether it can be a CUDA 
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -24,7 +26,7 @@ from omnijax.families.random_models import random_chat
 CARD_BYTES = 76_000_000_000
 
 
-def abstract_pipeline(name: str, *, int8: bool = False, placed=lambda tree: tree) -> tuple[Pipeline, Plan]:
+def abstract_pipeline(name: str, *, int8: bool = False, placed: Callable[[Any], Any] = lambda tree: tree) -> tuple[Pipeline, Plan]:
     """Returns a published model's stages with shapes for weights, and a server's plan for them."""
     with tempfile.TemporaryDirectory() as folder:
         table = random_chat(name, Path(folder))[1]

@@ -88,9 +88,9 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
     results = shown("loaded_s", round(time.perf_counter() - started))
     chat.warm_up()
     freeze_gc()
-    devices = [loop.device for loop in chat.engine.loops]
+    devices = {name: loop.device for loop in chat.engine.loops for name in loop.device.plan}
     results |= shown("ready_s", round(time.perf_counter() - started))
-    results |= shown("graphs", [name for device in devices for name in device.graphs])
+    results |= shown("graphs", [name for name, device in devices.items() if name in device.graphs])
 
     def messages(words: int, *media: dict[str, Any]) -> list[dict[str, Any]]:
         text = " ".join(random.choices(string.ascii_letters, k=words))  # so that no cache helps
@@ -101,7 +101,7 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
     for streams in args.streams:
         summary = closed_loop(chat, lambda: messages(words), streams, max(3 * streams, 5))
         results |= shown(f"{streams} streams", {name: summary[name] for name in _SHOWN})
-    for device, name in ((device, name) for device in devices for name in device.plan):
+    for name, device in devices.items():
         steps = {
             str(shape): median_ms(lambda: device.run(name, [], *shape).block_until_ready(), 3)  # noqa: B023
             for shape in device.plan[name].shapes
@@ -124,7 +124,6 @@ def theirs(args: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
     """Times `generate` with PyTorch's fused attention. It keeps token2wav in float32, as it always does."""
     import torch
     import transformers
-
     from omnijax.verification.qwen_omni_pytorch import keep_talkers_mask
 
     transformers.logging.set_verbosity_error()

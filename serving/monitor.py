@@ -9,9 +9,9 @@ from omnijax.engine.client import Load
 from omnijax.serving.metrics import Metrics, Summary
 
 Outcome = dict[str, Any]
-"""The finish reason, usage and subtitles of a reply."""
+"""The finish reason, usage and subtitles of a reply, or the transcript of a chat's."""
 
-_REMEMBERED_OUTCOMES = 1024
+_REMEMBERED_OUTCOMES, _REMEMBERED_TRANSCRIPTS = 1024, 32768
 
 
 class Monitor(Protocol):
@@ -64,7 +64,7 @@ class LocalMonitor(Monitor):
     def remember(self, request_id: str, outcome: Outcome) -> None:
         self.outcomes.pop(request_id, None)
         self.outcomes[request_id] = outcome
-        if len(self.outcomes) > _REMEMBERED_OUTCOMES:
+        if len(self.outcomes) > (_REMEMBERED_TRANSCRIPTS if "transcript" in outcome else _REMEMBERED_OUTCOMES):
             self.outcomes.popitem(last=False)
 
     def set_sockets(self, count: int, process: Hashable = None) -> None:

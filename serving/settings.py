@@ -30,6 +30,7 @@ class Compat:
     metrics_prefix: str = "omnijax:"
     ignores_unused_fields: bool = False  # those that the model cannot honour, which are otherwise refused
     ignores_unknown_voices: bool = False
+    chat_by_modality: bool = False  # A chat is spoken by default, and a chunk's content is text or a complete file.
 
 
 COMPATS = {
@@ -41,6 +42,7 @@ COMPATS = {
         lists_voice_names=True,
         socket_granularity="none",
         metrics_prefix="vllm_omni:",
+        chat_by_modality=True,
         ignores_unused_fields=True,
     ),
     "sglang-omni": Compat(

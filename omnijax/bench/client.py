@@ -9,6 +9,7 @@ from typing import Any
 
 import httptools
 
+from omnijax.bench.chat_events import ChatEvents
 from omnijax.bench.clips import Buffers
 from omnijax.bench.playtime import PLAYTIMES, Playtime
 from omnijax.bench.profiles import Profile
@@ -39,6 +40,7 @@ class Reply:
     media_type: str = ""
     resent: bool = False
     error: str | None = None
+    events: ChatEvents | None = None  # of a chat
 
     @property
     def audio_s(self) -> float:
@@ -79,6 +81,7 @@ class Client:
         reply = Reply(self._profile.sample_rate, self._profile.channels, time.perf_counter())
         if not job.is_batch and (playtime := PLAYTIMES.get(self._profile.file_format)):
             reply.playtime = playtime()
+        reply.events = ChatEvents() if job.is_chat else None
         try:
             was_idle = bool(self._connection and self._connection.is_open)
             connection = await self.connect()
@@ -174,6 +177,13 @@ class _Connection(asyncio.BufferedProtocol):
             return
         if reply.status != 200 or reply.media_type == "application/json":
             self._json_body += body[: _MAX_JSON_BYTES - len(self._json_body)]
+            return
+        if reply.events:
+            try:
+                if num_bytes := reply.events.audio_bytes(body):
+                    reply.record_audio(num_bytes, self._last_read_at)
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                self._fail(f"the stream failed: {error}")
             return
         reply.record_audio(len(body), self._last_read_at)
         if reply.playtime:

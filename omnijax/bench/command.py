@@ -17,12 +17,13 @@ from typing import Any
 from omnijax._moved import old_names
 from omnijax.backend import process
 from omnijax.bench import figures, machine
+from omnijax.bench.chat import ChatLoad
 from omnijax.bench.load import LoadGenerator
 from omnijax.bench.playtime import PLAYTIMES
 from omnijax.bench.profiles import Profile, profile_named
 from omnijax.bench.server import ERROR_PREFIX, running_server
 from omnijax.bench.target import Target
-from omnijax.bench.workload import STANDARD_REFERENCES, Run
+from omnijax.bench.workload import CHAT_VARIANTS, STANDARD_REFERENCES, Run
 from omnijax.errors import InputError
 from omnijax.files import replacing
 
@@ -90,7 +91,8 @@ def benchmark(settings: BenchSettings) -> bool:
                 settings = dataclasses.replace(
                     settings, sample_rate=settings.sample_rate or rate, channels=settings.channels or channels
                 )
-            _measure(settings, _load_generator(settings, target), results, memory_samples)
+            chats = settings.profile == "omnijax" and target.chats(settings.timeout_s)
+            _measure(settings, _load_generator(settings, target, chats=chats), results, memory_samples)
     finally:
         # A benchmark that measured nothing leaves an earlier file as it was.
         if server or results["runs"]:
@@ -119,9 +121,10 @@ def _check(settings: BenchSettings) -> None:
             raise InputError(f"cannot write {path}: it must be a file in a folder that exists and is writable")
 
 
-def _load_generator(settings: BenchSettings, target: Target) -> LoadGenerator:
+def _load_generator(settings: BenchSettings, target: Target, *, chats: bool = False) -> LoadGenerator:
     exact = "--random-weights" in settings.serve
-    return LoadGenerator(target, _profile(settings), settings.references, timeout_s=settings.timeout_s, exact=exact)
+    kind = ChatLoad if chats or any(run.workload in CHAT_VARIANTS for run in settings.runs) else LoadGenerator
+    return kind(target, _profile(settings), settings.references, timeout_s=settings.timeout_s, exact=exact)
 
 
 def _profile(settings: BenchSettings) -> Profile:

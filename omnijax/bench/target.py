@@ -1,18 +1,22 @@
 """Parses and checks the URL that requests go to."""
 
+import contextlib
+import http.client
 import ipaddress
+import json
 import ssl
 import urllib.parse
+from typing import Any
 
 from omnijax.errors import InputError
 
-_ROUTE = "/v1/audio/speech"
+_ROUTE, CHAT_ROUTE, _MODELS_ROUTE = "/v1/audio/speech", "/v1/chat/completions", "/v1/models"
 
 
 class Target:
-    """Holds the address and key of a server's speech route. `url` may stop at the host, at /v1 or at the route."""
+    """Holds the address and key of one of a server's routes. `url` may stop at the host, at /v1 or at the route."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, route: str = _ROUTE) -> None:
         try:
             parts = urllib.parse.urlsplit(url)
             port, self.host = parts.port, parts.hostname or ""
@@ -27,12 +31,28 @@ class Target:
             raise InputError("--api-key must be one line of ASCII")
         self.tls = ssl.create_default_context() if parts.scheme == "https" else None
         self.port, self._api_key = port or (443 if self.tls else 80), api_key
-        prefix = parts.path.rstrip("/").removesuffix(_ROUTE).removesuffix("/v1")
-        path = urllib.parse.quote(prefix, safe="/%:@") + _ROUTE
+        prefix = parts.path.rstrip("/").removesuffix(_ROUTE).removesuffix(CHAT_ROUTE).removesuffix("/v1")
+        path = urllib.parse.quote(prefix, safe="/%:@") + route
         self.url = f"{parts.scheme}://{authority}{path}"
         key = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
         self._path = path.encode()
         self._headers = f"Host: {authority}\r\n{key}Content-Type: application/json\r\n".encode()
+
+    def at(self, route: str) -> "Target":
+        """Returns another route of the same server."""
+        return Target(self.url, self._api_key, route)
+
+    def chats(self, timeout_s: float) -> bool:
+        """Asks an omnijax server whether its model chats. Any other answer, or none, counts as no."""
+        options: Any = {"timeout": timeout_s, **({"context": self.tls} if self.tls else {})}
+        connect = http.client.HTTPSConnection if self.tls else http.client.HTTPConnection
+        key = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        try:
+            with contextlib.closing(connect(self.host, self.port, **options)) as link:
+                link.request("GET", self.at(_MODELS_ROUTE)._path.decode(), headers=key)
+                return json.loads(link.getresponse().read(1 << 16))["data"][0]["chats"] is True
+        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+            return False
 
     @property
     def is_local(self) -> bool:

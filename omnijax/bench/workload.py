@@ -10,6 +10,7 @@ from omnijax.bench.texts import english
 from omnijax.errors import InputError
 
 VARIANTS = ("standard", "continuation", "uncached", "long", "voices", "voices-continuation", "neighbours")
+CHAT_VARIANTS = ("chat", "chat-media")
 STANDARD_REFERENCES = 666
 BRIEF_FRAMES = 2  # of a request whose audio is not measured
 
@@ -36,6 +37,7 @@ class BenchRequest(NamedTuple):
     max_frames: int | None
     is_batch: bool = False
     hang_up_s: float | None = None  # how long its client stays, if it does not wait for the whole reply
+    is_chat: bool = False
 
 
 def standard_references(variant: str) -> int:
@@ -45,6 +47,8 @@ def standard_references(variant: str) -> int:
 
 def standard_requests(streams: int, variant: str = "standard") -> int:
     """Returns how many requests a run of the standard size makes."""
+    if variant in CHAT_VARIANTS:
+        return max(8, 4 * streams)
     if variant == "neighbours":
         return max(32, 1500 * streams // 128)
     return 32 if streams == 1 else max(1088, 8 * streams)
@@ -66,8 +70,8 @@ def parse_runs(runs: str | None, workloads: str | None, streams: str | None, req
 
 
 def _parse_run(default_requests: int | None, name: str, streams: str, requests: str | None = None) -> Run:
-    if name.strip() not in VARIANTS:
-        raise InputError(f"there is no workload {name!r}; choose from {', '.join(VARIANTS)}")
+    if name.strip() not in VARIANTS + CHAT_VARIANTS:
+        raise InputError(f"there is no workload {name!r}; choose from {', '.join(VARIANTS + CHAT_VARIANTS)}")
     width = _parse_count(streams, "streams")
     usual = default_requests or standard_requests(width, name.strip())
     count = usual if requests is None else _parse_count(requests, "requests")

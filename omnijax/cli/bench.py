@@ -16,7 +16,7 @@ def bench(
         str | None,
         typer.Option(
             help="One or more of standard (the default), continuation, uncached, long, voices, voices-continuation "
-            "and neighbours."
+            "and neighbours; for a model that chats, chat and chat-media."
         ),
     ] = None,
     runs: Annotated[

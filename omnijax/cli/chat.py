@@ -34,7 +34,9 @@ def chat(
     model: Annotated[
         str, typer.Option("--model", "-m", help="A hub id, a folder, or an alias: qwen-omni-3b, qwen-omni-7b.")
     ],
-    audio: Annotated[list[Path] | None, typer.Option(help="A clip to send before the text. It may be repeated.")] = None,
+    audio: Annotated[
+        list[Path] | None, typer.Option(help="A clip to send before the text. It may be repeated.")
+    ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="The same for an image.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="The same for a video.")] = None,
     output: Annotated[
@@ -166,10 +168,10 @@ def _numbered(path: Path | None) -> Iterator[Path | None]:
 
 
 def _text_parts(text: str | None, *, may_be_empty: bool) -> Parts:
-    from omnijax.text.files import decoded, read_bytes
+    from omnijax.text.files import decode_text, read_bytes
 
     if text is None and sys.stdin is not None and not sys.stdin.isatty():
-        text = decoded(read_bytes(sys.stdin.buffer, "standard input", _MAX_TEXT_MIB), "standard input").strip()
+        text = decode_text(read_bytes(sys.stdin.buffer, "standard input", _MAX_TEXT_MIB), "standard input").strip()
     if not (may_be_empty or (text and text.strip())):
         raise InputError('there is no message; try: omnijax chat -m qwen-omni-7b "Hello."')
     return [{"type": "text", "text": text}] if text else []

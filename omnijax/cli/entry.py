@@ -11,6 +11,7 @@ import typer
 
 from omnijax import logs
 from omnijax.cli.bench import bench
+from omnijax.cli.chat import chat
 from omnijax.cli.convert import convert
 from omnijax.cli.evaluate import eval
 from omnijax.cli.export import export
@@ -25,7 +26,7 @@ from omnijax.errors import OmnijaxError
 app = typer.Typer(
     help="MOSS-TTS speech models in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-_COMMANDS: tuple[Callable[..., None], ...] = (say, serve, convert, bench, verify, prepare, train, export, eval)
+_COMMANDS: tuple[Callable[..., None], ...] = (say, chat, serve, convert, bench, verify, prepare, train, export, eval)
 for command in _COMMANDS:
     app.command()(command)
 app.add_typer(voices, name="voices")

@@ -2,10 +2,7 @@
 
 import contextlib
 import logging
-import os
-import signal
 import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +10,7 @@ import typer
 
 from omnijax.cli.flags import Codec, Dtype, Model, Normalize, Pronunciations, Quantize, Variant, VoicesDir
 from omnijax.cli.say_progress import speaking_progress
+from omnijax.cli.support import check_paths, unwind_on_signals, wait_until_idle
 from omnijax.errors import InputError
 from omnijax.options import Options, checked_options
 
@@ -20,7 +18,6 @@ if TYPE_CHECKING:
     from omnijax.api.recording import Recording
     from omnijax.api.text_to_speech import RefAudio
     from omnijax.cli.say_outputs import Write
-    from omnijax.engine.client import EngineClient
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +91,7 @@ def say(
     only_plays = play and getattr(context.get_parameter_source("output"), "name", None) == "DEFAULT"
     path = None if is_piped or only_plays else output
     inputs = {"reference": ref_audio, "second reference": ref_audio_2, "pronunciation file": pronunciations}
-    _check_paths([path, subtitles], {**inputs, "text": None if file == _STANDARD_STREAM else file})
+    check_paths([path, subtitles], {**inputs, "text": None if file == _STANDARD_STREAM else file})
     if voice and not ref_audio:
         VoiceStore(voices_dir).check_name(voice)
     player = player_command() if play else None
@@ -111,8 +108,8 @@ def say(
         logger.info("Speaking. The first run compiles, and later ones are quicker")
         if send and file_format == "pcm":
             logger.info("The samples are 16-bit, at %d Hz, in %d channels", tts.sample_rate, tts.channels)
-        _unwind_on_signals()
-        stack.callback(_wait_until_idle, tts.engine)
+        unwind_on_signals()
+        stack.callback(wait_until_idle, tts.engine)
         recording = stack.enter_context(tts.recording(text, clips, voice, options, kept_beside=path))
         with contextlib.ExitStack() as outputs:  # The file is finished first, while the player is still playing.
             hear = outputs.enter_context(to_player(player, tts.layout, speed)) if player else None
@@ -154,19 +151,6 @@ def _checked_format(output: Path, asked: str | None) -> str:
     return file_format
 
 
-def _check_paths(outputs: list[Path | None], inputs: dict[str, Path | None]) -> None:
-    """Refuses a missing input, and an output that cannot be written or would overwrite an input."""
-    for role, source in inputs.items():
-        if source and not source.exists():
-            raise InputError(f"the {role} {source} does not exist")
-    for output in filter(None, outputs):
-        if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-            raise InputError(f"cannot write {output}: it must be a file in a folder that exists and is writable")
-        for role, source in inputs.items():
-            if source and output.exists() and output.samefile(source):
-                raise InputError(f"{output} is the {role}, and would be overwritten; choose another name")
-
-
 def _text(text: str | None, file: Path | None, encoding: str | None, shares_encoding: bool) -> str:
     """Returns the text to speak, from the argument, the file or standard input.
 
@@ -185,20 +169,3 @@ def _text(text: str | None, file: Path | None, encoding: str | None, shares_enco
     if not (text and text.strip()):
         raise InputError(f"{named} is empty" if named else 'there is no text to speak; try: omnijax say "Hello."')
     return text
-
-
-def _unwind_on_signals() -> None:
-    """Has Ctrl-C and SIGTERM raise, so that a partial file is removed and the user is told what was kept."""
-
-    def stop(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # in case this is swallowed
-        raise typer.Exit(128 + number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-
-
-def _wait_until_idle(engine: "EngineClient") -> None:
-    """Lets a cancelled request leave the engine. A step that began to compile while Python exits would fail aloud."""
-    while engine.load().requests:
-        time.sleep(0.01)

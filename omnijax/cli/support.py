@@ -1,18 +1,25 @@
-"""Holds what the commands share: a check for optional packages, and a progress display."""
+"""Holds what the commands share: checks of packages and paths, a progress display, and a tidy end."""
 
 import contextlib
 import importlib.util
 import logging
+import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import typer
+
 from omnijax.backend.process import deferred_signals
-from omnijax.errors import OmnijaxError
+from omnijax.errors import InputError, OmnijaxError
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+    from omnijax.engine.client import EngineClient
 
 __all__ = ["deferred_signals", "progress_shown", "require_extra"]
 
@@ -78,3 +85,33 @@ def logging_above(bar: "Progress") -> Iterator[Callable[[], None]]:
             bar.stop()
         for handler, stream in zip(handlers, streams, strict=True):
             handler.setStream(stream)
+
+
+def check_paths(outputs: list[Path | None], inputs: dict[str, Path | None]) -> None:
+    """Refuses a missing input, and an output that cannot be written or would overwrite an input."""
+    for role, source in inputs.items():
+        if source and not source.exists():
+            raise InputError(f"the {role} {source} does not exist")
+    for output in filter(None, outputs):
+        if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+            raise InputError(f"cannot write {output}: it must be a file in a folder that exists and is writable")
+        for role, source in inputs.items():
+            if source and output.exists() and output.samefile(source):
+                raise InputError(f"{output} is the {role}, and would be overwritten; choose another name")
+
+
+def unwind_on_signals() -> None:
+    """Has Ctrl-C and SIGTERM raise, so that a partial file is removed and the user is told what was kept."""
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # in case this is swallowed
+        raise typer.Exit(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+
+def wait_until_idle(engine: "EngineClient") -> None:
+    """Lets a cancelled request leave the engine. A step that began to compile while Python exits would fail aloud."""
+    while engine.load().requests:
+        time.sleep(0.01)

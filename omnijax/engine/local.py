@@ -28,7 +28,7 @@ class LocalEngine(EngineClient):
             scheduler.waiting.reserved_slots = scheduler.slots // 2
 
     def take_over(self, other: "LocalEngine") -> None:
-        """Runs another model's chains after its own, so that one client reaches both. Their stages' names must differ."""
+        """Runs another model's chains too, so that one client reaches both. Their stages' names must differ."""
         self.loops += other.loops
 
     def load(self) -> Load:

@@ -38,9 +38,8 @@ class Stream:
         self.generators: list[GeneratorProgress] = []
         for name, sizes in itertools.islice(plan.items(), len(request.inputs)):
             if isinstance(given := request.inputs.get(name), GeneratorInput) and isinstance(sizes, GeneratorPlan):
-                self.generators.append(
-                    (ReaderProgress if sizes.source_pages else GeneratorProgress)(self, name, given, sizes)
-                )
+                generator = ReaderProgress if sizes.source_pages else GeneratorProgress
+                self.generators.append(generator(self, name, given, sizes))
                 self.stages[name] = self.generators[-1]
             elif isinstance(given, TransformInput) and isinstance(sizes, TransformPlan):
                 kind = WindowProgress if isinstance(sizes, WindowPlan) else TransformProgress

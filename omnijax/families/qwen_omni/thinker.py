@@ -102,10 +102,8 @@ class ThinkerStage(GeneratorStage):
 
         with jax.named_scope("draw"):
             histories, history = histories.read(ids, rows.segments, sampling.frame_index)
-            logits, (frequency, presence, least) = (
-                project(hidden[last], thinker.text_head[...], jnp.float32),
-                rows.extras.T,
-            )
+            logits = project(hidden[last], thinker.text_head[...], jnp.float32)
+            frequency, presence, least = rows.extras.T
             is_early = (jnp.arange(logits.shape[1]) == self.end_token) & (sampling.frame_index < least)[:, None]
             token = draw_token(jnp.where(is_early, -jnp.inf, logits), history, sampling, frequency, presence)
         row = jnp.column_stack([token, *[rows.ids[last, 4] + 1] * 4, jnp.zeros_like(token)])
