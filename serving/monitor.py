@@ -11,7 +11,7 @@ from omnijax.serving.metrics import Metrics, Summary
 Outcome = dict[str, Any]
 """The finish reason, usage and subtitles of a reply, or the transcript of a chat's."""
 
-_REMEMBERED_OUTCOMES, _REMEMBERED_TRANSCRIPTS = 1024, 32768
+_REMEMBERED_OUTCOMES, _REMEMBERED_TRANSCRIPTS = 1024, 16_384
 
 
 class Monitor(Protocol):

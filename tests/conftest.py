@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import omnijax
 from omnijax.families.sources import open_source
 from omnijax.pallas_kernels.dispatch import why_no_kernels
-from tests import checkpoints
+from tests import checkpoints, qwen_omni
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -62,3 +62,16 @@ def tiny(tmp_path_factory):
 def tiny_mimi(tmp_path_factory):
     """The folder of a random codec that fits the built-in voice."""
     return checkpoints.write_tiny_mimi(tmp_path_factory.mktemp("mimi"))
+
+
+@pytest.fixture(scope="session")
+def omni_folder(tmp_path_factory):
+    """The folder of the golden Qwen2.5-Omni. Not to be changed."""
+    return qwen_omni.write_checkpoint(tmp_path_factory.mktemp("omni"))
+
+
+@pytest.fixture(scope="session")
+def chat(omni_folder):
+    """The golden Qwen2.5-Omni with four slots. Its steps have two shapes, so that it compiles quickly."""
+    with qwen_omni.few_shapes():
+        return omnijax.load_chat(omni_folder, "float32", max_streams=4)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 from safetensors import safe_open
 from safetensors.numpy import load_file
@@ -67,6 +68,11 @@ def write_checkpoint(folder, config=CONFIG):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def few_shapes():
+    """A context in which a model is planned with steps of 4 and 128 rows only."""
+    return mock.patch("omnijax.engine.plan._CPU_ROW_BUCKETS", (4, 128))
 
 
 def messages_of(case):
