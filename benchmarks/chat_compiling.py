@@ -26,7 +26,9 @@ from omnijax.families.random_models import random_chat
 CARD_BYTES = 76_000_000_000
 
 
-def abstract_pipeline(name: str, *, int8: bool = False, placed: Callable[[Any], Any] = lambda tree: tree) -> tuple[Pipeline, Plan]:
+def abstract_pipeline(
+    name: str, *, int8: bool = False, placed: Callable[[Any], Any] = lambda tree: tree
+) -> tuple[Pipeline, Plan]:
     """Returns a published model's stages with shapes for weights, and a server's plan for them."""
     with tempfile.TemporaryDirectory() as folder:
         table = random_chat(name, Path(folder))[1]

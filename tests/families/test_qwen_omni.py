@@ -35,7 +35,9 @@ def settings(case):
 def streamed(chat, messages, **options):
     events = list(stream := chat.stream(messages, **options))
     assert "".join(event.text for event in events) == stream.reply.text
-    np.testing.assert_array_equal(np.hstack([event.audio for event in events] or [stream.reply.audio]), stream.reply.audio)
+    np.testing.assert_array_equal(
+        np.hstack([event.audio for event in events] or [stream.reply.audio]), stream.reply.audio
+    )
     return stream.reply
 
 

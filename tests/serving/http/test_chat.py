@@ -26,12 +26,17 @@ from tests.serving.support import STEP, metric, post, remote, serving
 ROUTE = "/v1/chat/completions"
 TEXT = messages_of("text")
 SPOKEN = {"modalities": ["text", "audio"], "seed": 3}
+ANN, BOB = "a" * 32, "b" * 32
+KEYS = f'[ann]\nkey = "{ANN}"\n[bob]\nkey = "{BOB}"\n'
 
 
 @pytest.fixture(scope="module")
 def client(chat):
     """A server whose engine is at the other end of a link, as a worker's is."""
-    with remote(chat.engine) as engine, serving(Chat(chat.name, chat.model, chat.prompts, EnginePool([engine]))) as client:
+    with (
+        remote(chat.engine) as engine,
+        serving(Chat(chat.name, chat.model, chat.prompts, EnginePool([engine]))) as client,
+    ):
         yield client
 
 
@@ -136,7 +141,10 @@ def test_golden_media_come_through_as_files(client):
     clip = base64.b64encode(wav_bytes(EXPECTED["audio.audio0"][None] / 32768, 16000)).decode()
     cases = {
         "audio": (TEXT[0]["content"], {"type": "input_audio", "input_audio": {"data": clip, "format": "mp3"}}),
-        "image": ("You are a helpful assistant.", {"type": "image_url", "image_url": png_url(EXPECTED["image.image0"])}),
+        "image": (
+            "You are a helpful assistant.",
+            {"type": "image_url", "image_url": png_url(EXPECTED["image.image0"])},
+        ),
     }
     for case, (system, part) in cases.items():
         messages = [{"role": "system", "content": system}, *user(part, messages_of(case)[-1]["content"][-1])]
@@ -183,7 +191,10 @@ def test_vllm_omnis_stream_has_a_complete_file_in_each_chunk(chat, speech):
                 {"type": "file", "file": {"file_id": "a"}},
                 {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
                 {"type": "video_url", "video_url": "data:video/mp4;base64,AAAA"},
-                {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav_bytes(np.ones((1, 99)), 16000)).decode()}},
+                {
+                    "type": "input_audio",
+                    "input_audio": {"data": base64.b64encode(wav_bytes(np.ones((1, 99)), 16000)).decode()},
+                },
             )
         ),
     ],
@@ -204,9 +215,14 @@ def test_files_and_urls_follow_the_allow_lists(chat, client, tmp_path):
     with serving(chat, allowed=AllowList([tmp_path / "open"])) as allowing:
         for name, wanted in (("open/a.png", 200), ("b.png", 400), ("open/../b.png", 400)):
             path = tmp_path / name
-            for part in ({"type": "image_url", "image_url": {"url": f"file://{path}"}}, {"type": "image", "image": str(path)}):
+            for part in (
+                {"type": "image_url", "image_url": {"url": f"file://{path}"}},
+                {"type": "image", "image": str(path)},
+            ):
                 assert (status(allowing, part), status(client, part)) == (wanted, 400)
-        refusal = post(allowing, ROUTE, {"messages": user({"type": "image_url", "image_url": f"{client.base_url}/health"})})
+        refusal = post(
+            allowing, ROUTE, {"messages": user({"type": "image_url", "image_url": f"{client.base_url}/health"})}
+        )
         assert "--allow-url" in refusal.json()["error"]["message"]
 
 
