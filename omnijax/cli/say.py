@@ -118,7 +118,8 @@ def say(
             hear = outputs.enter_context(to_player(player, tts.layout, speed)) if player else None
             write = outputs.enter_context(to_file(path, tts.layout, speed)) if path else None
             write = outputs.enter_context(to_stream(send, file_format, tts.layout, speed)) if send else write
-            _speak(recording, text, write, hear, streamed=play or is_piped)
+            # A file is made in the same way whether or not it is played, so that either run can continue the other.
+            _speak(recording, text, write, hear, streamed=not path)
         if subtitles:
             save_subtitles(recording.stats.segments, subtitles, speed)
     done = "Played" if only_plays else f"Wrote {path or 'standard output'}"

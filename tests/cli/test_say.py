@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from omnijax.audio.reading import decode_clip
 from omnijax.cli.say_progress import Pace
 from tests.helpers import ROOT, eventually, run_cli, run_cli_on_a_full_disk
 
@@ -57,9 +56,8 @@ def test_a_book_survives_a_full_disk_ctrl_c_and_a_kill(say, tmp_path):
     whole = run_cli(*say, BOOK, "-o", tmp_path / "book.mp3", "--subtitles", tmp_path / "book.srt")
     assert " s left" in whole.stderr
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["book.mp3", "book.srt"]
-    assert (tmp_path / "out/book.srt").read_text() == (tmp_path / "book.srt").read_text()
-    resumed, unbroken = (decode_clip((folder / "book.mp3").read_bytes())[0] for folder in (tmp_path / "out", tmp_path))
-    assert resumed.shape == unbroken.shape
+    for name in ("book.mp3", "book.srt"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / name).read_bytes()
 
 
 def test_a_pipe_and_a_player_get_the_same_audio_and_no_file_is_left(say, tmp_path):
