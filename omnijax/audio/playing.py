@@ -3,7 +3,9 @@
 import contextlib
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
+from typing import IO
 
 from omnijax.errors import OmnijaxError
 
@@ -28,23 +30,35 @@ def player_command() -> list[str]:
 @contextlib.contextmanager
 def playing(command: list[str]) -> Iterator[Callable[[bytes], None]]:
     """Yields a function that hands the player the next bytes of a WAV stream. Leaving waits until they are played."""
-    stopped = OmnijaxError(f"{command[0]} could not play the speech; check the sound device, or write a file with -o")
-    player = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    with tempfile.TemporaryFile() as log:
+        player = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
 
-    def play(data: bytes) -> None:
-        assert player.stdin
+        def play(data: bytes) -> None:
+            assert player.stdin
+            try:
+                player.stdin.write(data)
+                player.stdin.flush()
+            except BrokenPipeError:
+                raise _failure(command, _last_line(log)) from None
+
         try:
-            player.stdin.write(data)
-            player.stdin.flush()
-        except BrokenPipeError:
-            raise stopped from None
-
-    try:
-        yield play
-        player.communicate()
-    finally:
-        if player.returncode is None:
-            player.kill()
+            yield play
             player.communicate()
-    if player.returncode:
-        raise stopped
+        finally:
+            if player.returncode is None:
+                player.kill()
+                player.communicate()
+        if player.returncode or _last_line(log).startswith("Failed to open"):  # ffplay ends with 0 even then.
+            raise _failure(command, _last_line(log))
+
+
+def _last_line(log: IO[bytes]) -> str:
+    log.seek(0)
+    return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _failure(command: list[str], said: str) -> OmnijaxError:
+    cause = f" ({said:.200})" if said else ""
+    return OmnijaxError(
+        f"{command[0]} could not play the speech{cause}; check the sound device, or write a file with -o"
+    )

@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
+from omnijax.audio.playing import playing
 from omnijax.cli.say_progress import Pace
+from omnijax.errors import OmnijaxError
 from tests.helpers import ROOT, eventually, run_cli, run_cli_on_a_full_disk
 
-BOOK = " ".join(f"Line {letter} ends." for letter in "abcdefghijkl")
+BOOK = " ".join(f"Line {letter} ends." for letter in "abcdefgh")
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def test_a_book_survives_a_full_disk_ctrl_c_and_a_kill(say, tmp_path):
         goal = kept.stat().st_size + 1_500_000
         # A player that has stopped reading holds the command still, so that the signal cannot come too late.
         (folder := tmp_path / how.name).mkdir()
-        environment = with_player(folder, "head -c 3000000 >/dev/null; exec sleep 20 2>&-")
+        environment = with_player(folder, "head -c 3000000 >/dev/null; exec sleep 20")
         with started(*command, "--play", env=environment) as process:
             eventually(lambda goal=goal: kept.stat().st_size > goal)
             process.send_signal(how)
@@ -80,10 +82,11 @@ def test_a_closed_pipe_ends_quietly(say):
     assert process.returncode == 141 and said.splitlines()[-1].startswith("Speaking"), said
 
 
-def test_a_player_that_fails_is_named(say, tmp_path):
-    with started(*say, "Hi.", "--play", env=with_player(tmp_path, "exit 1")) as process:
-        assert b"aplay could not play" in process.communicate()[1].splitlines()[-1]
-    assert process.returncode == 1
+@pytest.mark.parametrize("script", ["echo no card >&2; exit 1", "cat >/dev/null; echo Failed to open: no card"])
+@pytest.mark.parametrize("size", [1, 1_000_000])
+def test_a_player_that_fails_is_quoted(script, size):
+    with pytest.raises(OmnijaxError, match=r"sh could not play.*no card"), playing(["sh", "-c", script]) as play:
+        play(bytes(size))
 
 
 def test_playing_needs_a_player_and_audio_never_goes_to_a_terminal(tmp_path):
