@@ -130,14 +130,15 @@ def theirs(args: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
     device, dit = "cuda" if torch.cuda.is_available() else "cpu", config["token2wav_config"]["dit_config"]
     dit |= {"hidden_size": dit["dim"], "num_hidden_layers": dit["depth"], "num_attention_heads": dit["heads"]}
     config["talker_config"]["embedding_size"] = config["thinker_config"]["text_config"]["hidden_size"]
-    with torch.device(device), torch.no_grad():
+    with torch.device(device):
         model = transformers.Qwen2_5OmniForConditionalGeneration._from_config(
             transformers.Qwen2_5OmniConfig(**config), dtype=getattr(torch, args.dtype), attn_implementation="sdpa"
         ).eval()
-        model.talker.codec_head.weight[dit["num_embeds"] :] = 0  # or it might draw an id that is no code
         speaker = {"bos_token": 1, "cond": torch.randn(1, dit["enc_emb_dim"]), "ref_mel": torch.randn(1, 400, 80)}
         model.speaker_map["Chelsie"], ids = speaker, torch.randint(50, (1, PROMPT_ROWS))
     keep_talkers_mask(model)
+    # Random weights may draw an id that is no code.
+    model.token2wav.register_forward_pre_hook(lambda _, given: (given[0] % dit["num_embeds"],))
 
     def run(tokens: int = TOKENS, codes: int = CODES) -> None:
         text, audio = model.generate(
