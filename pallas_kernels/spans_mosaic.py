@@ -37,7 +37,8 @@ def span_kernel(qkv: jax.Array, start: jax.Array, end: jax.Array, tile_rows: int
         def visible(block: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
             wanted, read = key_rows(block)
             low, high = edges if jnp.ndim(row) else (start[first + row], end[first + row])
-            return jnp.maximum(low, wanted) - read, high - read
+            # Rows after the tile's own are thrown away. But if `row` goes unused, Mosaic finds no layouts.
+            return jnp.maximum(low, wanted) - read, jnp.where(row < tile_rows, high - read, 0)
 
         tile = Tiles(first, jnp.int32(tile_rows), *[jnp.int32(0)] * 4)
         shift = flash.attend_tile(core, qkv.at[:, queries], tile, num_blocks, fetch, visible)
