@@ -15,7 +15,7 @@ from omnijax.backend.program import Program, State
 from omnijax.engine.batches import batch_of, vector_blocks
 from omnijax.engine.pace import Pace
 from omnijax.engine.pipeline import GeneratorStage, Pipeline
-from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan, WindowPlan
+from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan, WholePlan, WindowPlan
 from omnijax.engine.prefixes import Copy
 from omnijax.engine.readers import MAX_ROUNDS_PER_SOURCE_STEP
 from omnijax.engine.steps import UPLOADED_ROWS, StageState, copy_step, empty_state, step_of, upload_step
@@ -85,7 +85,8 @@ class Device:
         if name in self.uploaders:
             for block in vector_blocks(spans, self._vector_widths[name]):
                 self._upload(name, block)
-        if name in self.graphs:
+        is_outsize = isinstance(plan := self.plan[name], WholePlan) and len(batch.items) > plan.buckets[-1]
+        if name in self.graphs and not is_outsize:
             return program.replay(self.graphs[name], batch, after=self.graphs.get(self._runs_after(name) or ""))
         state, result = program(self._state(name), batch)
         self._keep_state(name, state)

@@ -75,6 +75,9 @@ class Chunking(NamedTuple):
     # With a block, every chunk has `most` items, but for the last, which is padded to whole blocks. Every call has
     # the same shape too, so a result never depends on the load or on the input's length.
     block: int = 0
+    # With sizes, a call takes all the items of one request, and the stage has no state. A request that is larger than
+    # the last size is compiled for when it comes, and runs without a graph.
+    sizes: tuple[int, ...] = ()
 
 
 class TransformStage(nnx.Module, abc.ABC):

@@ -107,6 +107,20 @@ class WindowPlan(TransformPlan):
         return [(windows, windows) for windows in self.buckets]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WholePlan(TransformPlan):
+    """Holds the sizes of a transform that takes each request whole, in a call of its own."""
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(items, 1) for items in self.buckets]
+
+    def shape_for(self, size: int, segments: int) -> tuple[int, int]:
+        """Returns the smallest of `shapes` that holds `size`, or past them all one of two sizes in each octave."""
+        power = 1 << (size - 1).bit_length()
+        return bucket_for(size, (*self.buckets, power * 3 // 4, power)), 1
+
+
 Plan = Mapping[str, StagePlan]
 """The plan of each stage of a pipeline, by name."""
 
@@ -133,8 +147,8 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     The stages may be abstract, so that this can refuse before anything is loaded or compiled.
     """
     stages = list(pipeline.stages.values())
-    # Those with blocks work on the side, as an encoder does, and need few slots.
-    side = [stage for stage in stages if isinstance(stage, TransformStage) and stage.chunking.block]
+    # Those with blocks or sizes work on the side, as an encoder does, and need few slots.
+    side = [stage for stage in stages if isinstance(stage, TransformStage) and any(stage.chunking[1:])]
     batched = [stage for stage in stages if stage not in side]
     weights, page = num_bytes(stages), max(_state_bytes(batched, slots=0, pages=1), 1)
     side_slot = max(_state_bytes(side, slots=1, pages=0), 1)
@@ -247,6 +261,8 @@ def _transform_plan(stage: TransformStage, slots: int, growth: float, room: int,
     most, buckets = stage.chunking.most, _item_buckets(stage, slots, room, gpu=gpu)
     if isinstance(stage, WindowStage):
         return WindowPlan(slots=slots, buckets=buckets, max_chunk=most, item_s=stage.item_s, overlap=stage.overlap)
+    if stage.chunking.sizes:
+        return WholePlan(slots=slots, buckets=buckets, max_chunk=most)
     if block := stage.chunking.block:
         return TransformPlan(slots=slots, buckets=buckets, max_chunk=most, item_s=stage.item_s, block=block)
     return TransformPlan(slots=slots, buckets=buckets, max_chunk=most, chunk_growth=growth, item_s=stage.item_s)
@@ -254,8 +270,8 @@ def _transform_plan(stage: TransformStage, slots: int, growth: float, room: int,
 
 def _item_buckets(stage: TransformStage, slots: int, room: int, *, gpu: bool) -> tuple[int, ...]:
     """Returns the sizes of a transform's calls. Those larger than one chunk must fit into `room` bytes together."""
-    if stage.chunking.block:
-        return (stage.chunking.most,)
+    if stage.chunking.block or stage.chunking.sizes:
+        return stage.chunking.sizes or (stage.chunking.most,)
     if isinstance(stage, WindowStage):  # A CPU gains nothing from company.
         useful = [size for size in _GPU_WINDOW_BUCKETS if gpu and size <= slots]
         return (1, *(size for size in useful[1:] if stage.item_bytes * 2 * size <= room))

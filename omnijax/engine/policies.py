@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from omnijax.engine.admission import BACKGROUND_SHARE
 from omnijax.engine.pages import PagePool
-from omnijax.engine.plan import GeneratorPlan, TransformPlan, WindowPlan, bucket_for
+from omnijax.engine.plan import GeneratorPlan, TransformPlan, WholePlan, WindowPlan, bucket_for
 from omnijax.engine.stream import GeneratorProgress, Span, TransformProgress
 from omnijax.engine.windows import WindowPolicy
 from omnijax.pallas_kernels import PAGE_ROWS
@@ -187,10 +187,24 @@ class PiecePolicy:
         return spans
 
 
-def transform_policy(plan: TransformPlan) -> TransformPolicy | PiecePolicy | WindowPolicy:
+class WholePolicy:
+    """Gives each request a step of its own, in the order of their coming."""
+
+    def next_step(self, running: Sequence[TransformProgress], this: Round) -> list[Span]:
+        """Returns the span of the next step, if there is one, and counts it as queued."""
+        for progress in running:
+            if (length := progress.num_waiting) > 0 and not progress.is_open:
+                progress.position += length
+                return [Span(progress, progress.position - length, length)]
+        return []
+
+
+def transform_policy(plan: TransformPlan) -> TransformPolicy | PiecePolicy | WholePolicy | WindowPolicy:
     """Returns the policy for a transform with this plan."""
     if isinstance(plan, WindowPlan):
         return WindowPolicy(plan)
+    if isinstance(plan, WholePlan):
+        return WholePolicy()
     return PiecePolicy(plan) if plan.block else TransformPolicy(plan)
 
 

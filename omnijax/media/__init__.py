@@ -1,0 +1,1 @@
+"""Opens the images, videos and clips that people put in a conversation, and checks their size before decoding."""
