@@ -64,10 +64,11 @@ def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
             stream = next((each for each in container.streams.video if not each.disposition & cover), None)
             if stream is None or stream.codec_context is None:
                 raise InputError("the file holds no video that can be decoded")
-            if not stream.width * stream.height:  # FFmpeg forgets a size that is over its limit.
+            decoder: Any = stream.codec_context
+            if not decoder.width * decoder.height:  # FFmpeg forgets a size that is over its limit.
                 raise InputError(f"the video is damaged, or its frames have over {sources.MAX_FRAME_PIXELS:,} pixels")
-            check_pixels(stream.height, stream.width, sources.MAX_FRAME_PIXELS, "each frame")
-            stream.codec_context.options = limit
+            check_pixels(decoder.height, decoder.width, sources.MAX_FRAME_PIXELS, "each frame")
+            decoder.options = limit
             yield container, stream
     except InputError:
         raise
@@ -77,13 +78,14 @@ def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
 
 def _times(container: Any, stream: Any) -> tuple[np.ndarray, float]:
     """Returns when each frame is shown and how long the video lasts, from its packets, which are not decoded."""
-    most = min(sources.MAX_VIDEO_FRAMES, sources.MAX_VIDEO_PIXELS // (stream.width * stream.height))
+    width, height = stream.codec_context.width, stream.codec_context.height
+    most = min(sources.MAX_VIDEO_FRAMES, sources.MAX_VIDEO_PIXELS // (width * height))
     shown: list[tuple[int | None, int]] = []
     for packet in container.demux(stream):
         if packet.size and not packet.is_discard:
             shown.append((packet.pts, packet.duration or 0))
             if len(shown) > most:
-                raise InputError(f"a video of {stream.width} x {stream.height} pixels may have {most:,} frames")
+                raise InputError(f"a video of {width} x {height} pixels may have {most:,} frames")
     if len(shown) < 2:
         raise InputError("a video must have at least 2 frames; send a single one as an image")
     if any(start is None for start, _ in shown):

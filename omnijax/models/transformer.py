@@ -54,6 +54,7 @@ class TransformerConfig:
     qk_norm: bool = False
     layer_scale: bool = False
     final_norm: bool = False
+    cross_attention: bool = False
 
 
 class Layer(nnx.Module):

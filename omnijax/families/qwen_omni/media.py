@@ -62,7 +62,9 @@ class MediaReader:
     @classmethod
     def of(cls, files: Checkpoint) -> "MediaReader":
         """Returns a model's reader. Without the preprocessor's file it has the published settings."""
-        return cls(hearing_config(files.config), vision_config(files.config), files.optional_settings(PREPROCESSOR_FILE))
+        return cls(
+            hearing_config(files.config), vision_config(files.config), files.optional_settings(PREPROCESSOR_FILE)
+        )
 
     def audio(self, source: Source, name: str) -> Medium:
         """Opens a clip: a file, or (samples, sample rate)."""
@@ -124,7 +126,9 @@ class MediaReader:
         def items() -> Iterator[np.ndarray]:
             frames = pictures.resized(rows * config.cell, columns * config.cell)
             while pair := list(itertools.islice(frames, config.frames)):
-                yield config.items(np.stack(pair + pair[-1:] * (config.frames - len(pair))), self._mean, self._deviation)
+                yield config.items(
+                    np.stack(pair + pair[-1:] * (config.frames - len(pair))), self._mean, self._deviation
+                )
 
         return Medium(name, VISION, math.prod(grid), grid, f"{grid}".encode() + pictures.digest, items)
 
