@@ -7,11 +7,13 @@ from typing import Any
 from omnijax.chat.model import TALKER, THINKER, VOCODER, ChatModel, ChatPrompts, DecodeClip
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.engine.pipeline import Edge, Pipeline, Stage
+from omnijax.families.qwen_omni.hearing import HEARING
 from omnijax.families.qwen_omni.layout import Markup
 from omnijax.families.qwen_omni.prompts import OmniPrompts
 from omnijax.families.qwen_omni.talker import TalkerConfig, TalkerStage
 from omnijax.families.qwen_omni.thinker import StackConfig, ThinkerStage
 from omnijax.families.qwen_omni.token2wav import Token2WavConfig
+from omnijax.families.qwen_omni.vision import VISION
 from omnijax.families.qwen_omni.vocoder import VocoderStage, WholeClips
 from omnijax.models.layers import Init
 
@@ -62,7 +64,7 @@ class OmniModel(ChatModel):
             stages |= {TALKER: TalkerStage(self.talker, self.thinker.text_table), VOCODER: vocoder}
             capacity = _WAITING_CHUNKS * vocoder.chunking.most
             edges = [Edge(THINKER, TALKER), Edge(TALKER, VOCODER, capacity, via_host=True)]
-        return Pipeline(stages, edges)
+        return Pipeline(stages | {HEARING: self.hearing, VISION: self.vision}, edges)
 
     def prompts(self, files: Checkpoint, context_rows: int) -> ChatPrompts:
         return OmniPrompts(self.config, files, context_rows)

@@ -61,7 +61,7 @@ class OmniPrompts(ChatPrompts):
                     min(options.max_pixels or 2**31, _LOW_DETAIL_PIXELS), options.min_pixels or 0
                 )
             return [reader.image(part.source, part.where, **pixels)]
-        video = reader.video(part.source, part.where, fps=options.fps, **pixels)
+        video = reader.video(part.source, part.where, fps=options.fps, max_tokens=self._context_rows * 3 // 4, **pixels)
         if part.sound is not None:
             return [video, reader.audio(part.sound, part.where)]
         sound = reader.sound_of(part.source, part.where) if options.use_audio_in_video else None

@@ -6,11 +6,13 @@ from collections.abc import Container
 from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.qwen3 import qwen2_config, qwen3_rules
 from omnijax.convert.table import NameTable, Rules, tensor
+from omnijax.families.qwen_omni.hearing import hearing_table
 from omnijax.families.qwen_omni.layout import Markup
 from omnijax.families.qwen_omni.model import OmniConfig, OmniModel
 from omnijax.families.qwen_omni.talker import Talker, TalkerConfig
 from omnijax.families.qwen_omni.thinker import StackConfig, Thinker
 from omnijax.families.qwen_omni.token2wav_weights import token2wav_config, token2wav_table
+from omnijax.families.qwen_omni.vision import vision_table
 
 
 def omni_config(settings: ConfigFile) -> OmniConfig:
@@ -29,12 +31,11 @@ def omni_table(settings: ConfigFile, stored: Container[str]) -> NameTable[OmniMo
     """Returns the name table of the whole model."""
     config = omni_config(settings)
     tables: dict[str, NameTable] = {"thinker": _thinker_table(config.thinker)}
+    tables |= {"hearing": hearing_table(settings, stored), "vision": vision_table(settings, stored)}
     if config.talker:
         tables |= {"talker": _talker_table(config.talker), "token2wav": token2wav_table(settings, stored)}
     rules = {f"{name}.{path}": rule for name, table in tables.items() for path, rule in table.rules.items()}
     unused = {name: shape for table in tables.values() for name, shape in table.unused.items()}
-    if isinstance(stored, dict):  # TEMP
-        unused |= {n: i.shape for n, i in stored.items() if n.startswith(("thinker.audio_tower", "thinker.visual"))}
     parts = {name: table.make for name, table in tables.items()}
     return NameTable(functools.partial(OmniModel, config, parts), rules, unused)
 
