@@ -79,6 +79,12 @@ export async function startSpeech(fields, signal) {
   };
 }
 
+// Resolves once the reply has begun, to its chunks.
+export async function startChat(fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true });
+  return eventsOf(await call("v1/chat/completions", { method: "POST", headers: { "Content-Type": "application/json" }, body, signal }));
+}
+
 // Yields a reply's server-sent events until it ends, or its connection does.
 async function* eventsOf(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -86,6 +92,6 @@ async function* eventsOf(reply) {
   for (let piece; !(piece = await reader.read().catch(() => ({ done: true }))).done; ) {
     const lines = (unfinished + piece.value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
   }
 }
