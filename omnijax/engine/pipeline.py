@@ -52,6 +52,7 @@ class GeneratorStage(nnx.Module, abc.ABC):
     frame_limit: int | None = None  # A frame that holds an id this high is not passed on. It needs `Edge.via_host`.
     vector_width: int = 0  # of the vectors that a request may give for rows of its prompt
     num_extras: int = 0  # how many numbers of the stage's own a request gives beside its sampling settings
+    segment_bytes: int = 0  # the temporary memory that one segment of a step takes, if that is large
     context_limit: int | None = None  # how many rows a stream may have, in place of the plan's usual limit
     rewinds: bool = False
     """Says that a step ignores all that its slot holds of rows at and after its segment's position.

@@ -163,9 +163,10 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     frame_s = max((stage.item_s for stage in transforms), default=0) or _TYPICAL_FRAME_S
     typical_pages = max(round(TYPICAL_PAGES * _TYPICAL_FRAME_S / frame_s), TYPICAL_PAGES)
     slot = _state_bytes(batched, slots=1, pages=0) * 9 // 8
+    generators = [stage for stage in stages if isinstance(stage, GeneratorStage)]
+    slot += sum(stage.segment_bytes for stage in generators) * (len(_GPU_ROW_BUCKETS) + 1 if gpu else 1)
     typical_slot = slot + typical_pages * page
 
-    generators = [stage for stage in stages if isinstance(stage, GeneratorStage)]
     wanted_context = pages_for(max(min(x.max_rows, x.context_limit or MAX_CONTEXT_ROWS) for x in generators))
     least_slots = max_streams if exact else 1
     needed = fixed + least_slots * typical_slot + min(wanted_context, _MIN_CONTEXT_PAGES) * page

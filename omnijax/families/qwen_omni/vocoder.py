@@ -16,7 +16,7 @@ from omnijax.families.qwen_omni.token2wav import Token2Wav, Token2WavConfig, Win
 
 _SEED_WORDS = 2
 _STREAM = 0x85EBCA6B  # Changes the seed, so that this noise is not the text's.
-_WINDOW_BYTES_PER_CHANNEL = 64 << 10  # of the vocoder's first layer: a window's temporary memory
+_WINDOW_BYTES_PER_CHANNEL = 20 << 10  # of the vocoder's first layer: a window's temporary memory
 _NOISE_FRAMES = 512  # A whole reply's noise is drawn in blocks, so that one program serves every length.
 
 
