@@ -36,6 +36,7 @@ class Device:
     def __init__(self, chain: Pipeline, plan: Plan, *, graphs: bool = False) -> None:
         self._chain, self.stages, self.plan = chain, chain.stages, {name: plan[name] for name in chain.stages}
         self.edges = list(chain.edges)
+        self._memory_owners = {edge.target: edge.source for edge in chain.edges if not edge.capacity}
         self.programs = {
             name: Program(f"{name}_step", step_of(stage), stage, keep=runtime.on_gpu(), graphs=graphs)
             for name, stage in chain.stages.items()
@@ -92,7 +93,8 @@ class Device:
     def warm_up(self) -> None:
         """Captures what can be captured and runs every compiled shape once. Nothing else may use the GPU meanwhile."""
         while self._to_capture and (failed := self._capture(self._to_capture)):
-            self._to_capture.remove(failed)
+            # Stages that share a state cannot pass it by way of the host, so they have graphs together or not at all.
+            self._to_capture = [name for name in self._to_capture if name != failed and not self._memory_owners]
             self.reset()  # The failure may have freed a ring that the other graphs point to, so they go too.
         self._to_capture = []
         for name, plan in self.plan.items():
@@ -151,14 +153,20 @@ class Device:
 
     def _ring_owner(self, name: str) -> str | None:
         """Returns the stage whose outgoing ring the named one reads, if it reads one."""
-        return next((edge.source for edge in self.edges if edge.target == name and not edge.via_host), None)
+        rings = (edge for edge in self.edges if edge.capacity and not edge.via_host)
+        return next((edge.source for edge in rings if edge.target == name), None)
 
     def _state(self, name: str) -> StageState:
         state, source = self.states[name], self._ring_owner(name)
+        if owner := self._memory_owners.get(name):
+            return state._replace(memory=self.states[owner].own)
         return state._replace(incoming=self.states[source].outgoing) if source else state
 
     def _keep_state(self, name: str, state: StageState) -> None:
-        if source := self._ring_owner(name):
+        if owner := self._memory_owners.get(name):
+            self.states[owner] = self.states[owner]._replace(own=state.memory)
+            state = state._replace(memory=None)
+        elif source := self._ring_owner(name):
             self.states[source] = self.states[source]._replace(outgoing=state.incoming)
             state = state._replace(incoming=self.states[name].incoming)
         self.states[name] = state

@@ -27,6 +27,10 @@ class LocalEngine(EngineClient):
         for scheduler in (loop.scheduler for loop in self.loops[1:]):  # They have few slots, and short jobs need some.
             scheduler.waiting.reserved_slots = scheduler.slots // 2
 
+    def take_over(self, other: "LocalEngine") -> None:
+        """Runs another model's chains after its own, so that one client reaches both. No stage's name may recur."""
+        self.loops += other.loops
+
     def load(self) -> Load:
         load = self.loops[0].load()
         return load._replace(lost_devices=1) if any(loop.load().lost_devices for loop in self.loops[1:]) else load

@@ -26,6 +26,7 @@ class Rows(NamedTuple):
     segments: Segments
     page_table: jax.Array  # [segments, context pages]
     drawing_slot: jax.Array  # [segments]: each segment's slot, or one past the last where its prompt goes on
+    memory: State = None  # the state of the transform before it, if an edge joins them
 
 
 class GeneratorStage(nnx.Module, abc.ABC):
@@ -80,11 +81,15 @@ Stage = GeneratorStage | TransformStage
 
 
 class Edge(NamedTuple):
-    """Carries a generator's frames to the next stage, through a ring on the device for each slot."""
+    """Carries a generator's frames to the next stage, through a ring on the device for each slot.
+
+    An edge from a transform has no ring. Its target, a generator, starts once the transform has taken all of a
+    stream's items, and is given the transform's state as `Rows.memory`.
+    """
 
     source: str
     target: str
-    capacity: int  # in frames. A full ring pauses its source.
+    capacity: int = 0  # in frames. A full ring pauses its source.
     via_host: bool = False  # The host looks at each frame and sends it on, a step later.
 
 
@@ -100,7 +105,7 @@ class Pipeline(NamedTuple):
         for name, stage in self.stages.items():
             edge = next((edge for edge in self.edges if edge.target == name), None)
             if edge and chains and edge.source == list(chains[-1][0])[-1]:
-                _check(edge, self.stages[edge.source])
+                _check(edge, self.stages[edge.source], stage)
                 chains[-1][0][name] = stage
                 chains[-1][1].append(edge)
             else:
@@ -110,8 +115,11 @@ class Pipeline(NamedTuple):
         return [Pipeline(*chain) for chain in chains]
 
 
-def _check(edge: Edge, source: Stage) -> None:
+def _check(edge: Edge, source: Stage, target: Stage) -> None:
     if not isinstance(source, GeneratorStage):
-        raise ValueError(f"an edge must start at a generator, and {edge.source} is none")
-    if source.frame_limit is not None and not edge.via_host:
+        if edge.capacity or edge.via_host or not isinstance(target, GeneratorStage):
+            raise ValueError(f"{edge.source} is a transform, so its edge must end at a generator, and has no ring")
+    elif edge.capacity < 1:
+        raise ValueError(f"{edge.source} is a generator, so its edge must have a capacity")
+    elif source.frame_limit is not None and not edge.via_host:
         raise ValueError(f"{edge.source} holds some frames back, so its edge needs via_host")

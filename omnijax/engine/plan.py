@@ -130,8 +130,8 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     fixed = weights + max(weights // 8, min(weights // 4, _LARGE_MODELS_TEMPORARIES) * gpu) + side_slots * side_slot
     transforms = [stage for stage in stages if isinstance(stage, TransformStage)]
     call_room = (free_bytes - weights) // _CALLS_SHARE
-    for stage in transforms:  # Every shape has temporary memory of its own.
-        fixed += stage.item_bytes * sum(_item_buckets(stage, max_streams, call_room, gpu=gpu))
+    for each in transforms:  # Every shape has temporary memory of its own.
+        fixed += each.item_bytes * sum(_item_buckets(each, max_streams, call_room, gpu=gpu))
     frame_s = max((stage.item_s for stage in transforms), default=0) or _TYPICAL_FRAME_S
     typical_pages = max(round(TYPICAL_PAGES * _TYPICAL_FRAME_S / frame_s), TYPICAL_PAGES)
     slot = _state_bytes(batched, slots=1, pages=0) * 9 // 8

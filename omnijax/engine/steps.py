@@ -31,6 +31,7 @@ class StageState(NamedTuple):
     own: State
     next_row: jax.Array | None  # a generator's, [slots, row width]
     outgoing: jax.Array | None  # the ring of the edge that starts here
+    memory: State = None  # the state of the transform whose edge ends here, which a step only reads
 
 
 class GeneratorBatch(NamedTuple):
@@ -71,7 +72,7 @@ def step_of(stage: Stage) -> Step:
 
 def generator_step(stage: GeneratorStage, state: StageState, batch: GeneratorBatch) -> tuple[StageState, jax.Array]:
     """Completes the rows, runs the stage, and stores what it drew. Returns [segments, stop flag + frame]."""
-    incoming, own, next_row, outgoing = state
+    incoming, own, next_row, outgoing, memory = state
     assert next_row is not None
     segments, frame_index = batch.segments, batch.sampling.frame_index
     where = locate_rows(segments, len(batch.rows))
@@ -82,11 +83,11 @@ def generator_step(stage: GeneratorStage, state: StageState, batch: GeneratorBat
         ids = jnp.where(ids == IN_EDGE, jnp.zeros_like(ids).at[:, : items.shape[1]].set(items), ids)
 
     slot = jnp.where(frame_index >= 0, segments.slot, len(next_row))
-    own, drawn = stage.step(own, Rows(ids, segments, batch.page_table, slot), batch.sampling)
+    own, drawn = stage.step(own, Rows(ids, segments, batch.page_table, slot, memory), batch.sampling)
     next_row = next_row.at[slot].set(drawn.row, mode="drop")
     if outgoing is not None:
         outgoing = outgoing.at[slot, frame_index % outgoing.shape[1]].set(drawn.frame, mode="drop")
-    return StageState(incoming, own, next_row, outgoing), jnp.column_stack([drawn.stop, drawn.frame])
+    return StageState(incoming, own, next_row, outgoing, memory), jnp.column_stack([drawn.stop, drawn.frame])
 
 
 def transform_step(stage: TransformStage, state: StageState, batch: TransformBatch) -> tuple[StageState, jax.Array]:

@@ -43,8 +43,8 @@ class Stream:
         if not self.stages or self.stages.keys() != request.inputs.keys():
             raise ValueError(f"a request needs an input of the right kind for {', '.join(plan)}, or for the first few")
         for edge in edges:
-            if edge.target in self.stages and isinstance(source := self.stages[edge.source], GeneratorProgress):
-                source.connect(self.stages[edge.target], edge)
+            if edge.target in self.stages:
+                self.stages[edge.source].connect(self.stages[edge.target], edge)
         self.head = next(iter(self.stages.values()))
         self.is_live = self.head.is_open  # whether its input arrives while it runs
 
@@ -86,7 +86,7 @@ class Progress(abc.ABC):
         self.num_consumed: float = 0  # whose place in the edge may be written again
         self.is_open = given.is_open  # whether more may come
         self.prefix = b""  # the content of the shared rows or items, if the stage keeps prefixes
-        self.stop_at = _NEVER  # the row or item at which it waits for a prefix
+        self.stop_at = _NEVER  # the row or item at which it waits for a prefix, or for its memory
 
     @property
     @abc.abstractmethod
@@ -102,6 +102,10 @@ class Progress(abc.ABC):
     @abc.abstractmethod
     def has_read_prefix(self) -> bool:
         """Tells whether its shared rows or items have all gone to the device."""
+
+    @abc.abstractmethod
+    def connect(self, target: "Progress", edge: Edge) -> None:
+        """Joins it to the next stage of its stream."""
 
     @abc.abstractmethod
     def skip_prefix(self) -> None:
@@ -251,12 +255,21 @@ class TransformProgress(Progress):
         super().__init__(stream, stage, given)
         self.input, self.plan, self.num_given, self.skipped = given, plan, len(given.items), given.skipped
         self.position = 0  # items queued for the device
+        self._reader: Progress | None = None  # the generator that waits for its state
         self.delivered = given.skipped  # the position of the next output to hand out
         self.num_consumed = self.delivered - self.num_given
         if not 0 <= given.shared <= min(given.skipped, self.num_given):
             raise ValueError("only items whose output is skipped can be shared")
         if plan.kept and given.shared:
             self.prefix = given.items.dtype.str.encode() + given.items[: given.shared].tobytes()
+
+    def connect(self, target: Progress, edge: Edge) -> None:
+        """Holds a generator back until the host has seen this stage's last output, and so its state is complete."""
+        if self.is_done or self.is_open or self.source or self.prefix or target.prefix:
+            raise ValueError(
+                f"{target.stage} reads the state of {self.stage}, which needs all its items and shares none"
+            )
+        self._reader, target.stop_at = target, 0
 
     @property
     def num_waiting(self) -> int:
@@ -290,6 +303,8 @@ class TransformProgress(Progress):
         output = output[max(self.delivered - position, 0) : max(known - position, 0)]
         self.delivered += len(output)
         self.num_consumed += len(output)
+        if self._reader and self.is_done:
+            self._reader.stop_at = _NEVER
         return output
 
 

@@ -6,6 +6,7 @@ import gc
 import queue
 import weakref
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,9 +14,12 @@ from hypothesis import strategies as st
 
 from omnijax.backend.cuda.graphs import CaptureError
 from omnijax.engine.client import run_to_end
+from omnijax.engine.local import LocalEngine
 from omnijax.engine.pipeline import Edge, Pipeline
+from omnijax.engine.plan import GeneratorPlan, TransformPlan
 from omnijax.engine.request import Failed, Request, TransformInput
-from tests.engine.toy import Mixer, RunningSum, expected, outputs, toy_engine, toy_request
+from omnijax.models.interfaces import Drawn
+from tests.engine.toy import Mixer, RunningSum, expected, generator_input, outputs, toy_engine, toy_request
 from tests.helpers import eventually, is_idle
 
 shared_engine = functools.cache(toy_engine)
@@ -44,6 +48,31 @@ def test_two_generators_in_a_row_give_each_request_its_own_result(requests, via_
         assert got == expected(**case)
         assert [result.finish_reason for result in end.results.values()] == ["stop", "length"]
     eventually(lambda: is_idle(engine))
+
+
+class Recaller(Mixer):
+    """Draws its slot's sum plus its step."""
+
+    def step(self, state, rows, sampling):
+        frame = rows.memory[rows.segments.slot] + sampling.frame_index[:, None]
+        return state, Drawn(jnp.pad(frame, ((0, 0), (1, 0))), frame, sampling.frame_index < 0)
+
+
+def test_a_generator_reads_the_state_of_the_transform_before_it_once_that_has_all_its_items():
+    generator = GeneratorPlan(slots=2, buckets=(8,), pages=8, context_pages=2)
+    plan = {"sum": TransformPlan(slots=2, buckets=(4,), max_chunk=4), "recall": generator}
+    engine = LocalEngine(Pipeline({"sum": RunningSum(), "recall": Recaller()}, [Edge("sum", "recall")]), plan)
+
+    def request(count, is_open=False):
+        items = TransformInput(items=np.arange(count)[:, None], is_open=is_open)
+        return Request(inputs={"sum": items, "recall": generator_input([[0, 0]], 3)}, outputs=("recall",))
+
+    inboxes = {count: submit(engine, request(count))[1] for count in (30, 1, 9, 2, 17)}
+    for count, inbox in inboxes.items():
+        assert outputs(inbox)[0]["recall"] == [sum(range(count)) + step for step in range(3)]
+    for wrong in (request(0), request(3, is_open=True)):
+        with pytest.raises(ValueError, match="needs all its items"):
+            submit(engine, wrong)
 
 
 def test_a_request_may_leave_out_the_last_stages():
