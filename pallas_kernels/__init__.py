@@ -1,5 +1,7 @@
 """Provides GPU kernels as one public function for each operation, each with a plain JAX reference."""
 
+from omnijax.pallas_kernels.cross import cross_attention, cross_memory
+from omnijax.pallas_kernels.dense import dense_attention
 from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
 from omnijax.pallas_kernels.frame import frame_attention, frame_cache
 from omnijax.pallas_kernels.interpreter import use_interpreter
@@ -17,6 +19,9 @@ __all__ = [
     "LinearWeights",
     "Packing",
     "Segments",
+    "cross_attention",
+    "cross_memory",
+    "dense_attention",
     "frame_attention",
     "frame_cache",
     "linear",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from omnijax.pallas_kernels import (
     HeadNorms,
     Packing,
     Segments,
+    dense_attention,
     frame_attention,
     frame_cache,
     linear,
@@ -31,10 +33,13 @@ from omnijax.pallas_kernels.product import linear_obstacle
 Attend = Callable[..., tuple[jax.Array, jax.Array]]
 """Applies the position embedding and attends: (query, key, value, cache, layer) -> (result, cache)."""
 
+Consult = Callable[[jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
+"""Attends over another model's output: (query, cache, layer) -> (result, cache)."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
-    """Describes a stack of pre-norm layers with rotary positions."""
+    """Describes a stack of pre-norm layers."""
 
     width: int
     layers: int
@@ -45,7 +50,7 @@ class TransformerConfig:
     activation: str
     norm: NormKind
     norm_eps: float
-    rope_base: float
+    rope_base: float  # 0 where the input holds its positions
     gated: bool = False
     bias: bool = False
     qkv_bias: bool = False  # a bias on the queries, keys and values, even without `bias`
@@ -53,6 +58,22 @@ class TransformerConfig:
     qk_norm: bool = False
     layer_scale: bool = False
     final_norm: bool = False
+    cross_attention: bool = False
+
+
+class CrossAttention(nnx.Module):
+    """Holds the queries' side of a layer's attention over another model's output."""
+
+    def __init__(self, config: TransformerConfig, init: Init) -> None:
+        self.head_dim, self.dtype = config.head_dim, jnp.dtype(init.dtype)
+        self.norm = Norm(config.width, config.norm, config.norm_eps, init)
+        self.query = Linear(config.width, config.heads * config.head_dim, init, bias=config.bias)
+        self.out = Linear(config.heads * config.head_dim, config.width, init, bias=config.bias)
+
+    def __call__(self, x: jax.Array, cache: Any, index: jax.Array, consult: Consult) -> tuple[jax.Array, Any]:
+        query = self.query(self.norm(x, self.dtype)).reshape(len(x), -1, self.head_dim)
+        attended, cache = consult(query, cache, index)
+        return x + self.out(attended.reshape(len(x), -1), jnp.float32), cache
 
 
 class Layer(nnx.Module):
@@ -68,13 +89,21 @@ class Layer(nnx.Module):
         self.key_norm = Norm(config.head_dim, config.norm, config.norm_eps, init) if config.qk_norm else None
         self.out = Linear(config.heads * config.head_dim, config.width, init, bias=config.bias)
         self.attention_scale = init.vector(config.width, 0.01) if config.layer_scale else None
+        self.cross = CrossAttention(config, init) if config.cross_attention else None
         self.ffn_norm = Norm(config.width, config.norm, config.norm_eps, init)
         self.up = Linear(config.width, config.ffn_width * (2 if config.gated else 1), init, bias=config.bias)
         self.down = Linear(config.ffn_width, config.width, init, bias=config.bias)
         self.ffn_scale = init.vector(config.width, 0.01) if config.layer_scale else None
 
     def __call__(
-        self, x: jax.Array, cache: jax.Array, index: jax.Array, attend: Attend, *, fuse_norms: bool = False
+        self,
+        x: jax.Array,
+        cache: jax.Array,
+        index: jax.Array,
+        attend: Attend,
+        *,
+        fuse_norms: bool = False,
+        consult: Consult | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """Runs x [rows, width] through layer `index`, and returns it with the new cache.
 
@@ -85,6 +114,9 @@ class Layer(nnx.Module):
             attended, cache = self._attend(qkv, cache, index, attend, fuse_norms)
             # With a float32 result, XLA adds x inside the matrix product.
             x += _scaled(self.out(attended, jnp.float32), self.attention_scale)
+        if self.cross is not None and consult:
+            with jax.named_scope("cross_attention"):
+                x, cache = self.cross(x, cache, index, consult)
         with jax.named_scope("ffn"):
             x += _scaled(self.down(self._activate(self.up(self.ffn_norm(x, self.dtype))), jnp.float32), self.ffn_scale)
         return x, cache
@@ -105,7 +137,7 @@ class Layer(nnx.Module):
 
     def can_fuse(self, rows: int) -> bool:
         """Tells whether the `linear` kernel is asked for at this many rows, and takes all four matrices."""
-        if rows > linear_rows() or self.dtype != jnp.bfloat16:
+        if rows > linear_rows() or self.dtype != jnp.bfloat16 or self.cross is not None:
             return False
         obstacles = (
             linear_obstacle(product.weights().matrix, gated=self.config.gated and product is self.up)
@@ -169,13 +201,14 @@ class Transformer(nnx.Module):
         self.layers = nnx.List([take(self.layers, index) for index in range(self.config.layers)])
 
     def _run(
-        self, x: jax.Array, cache: jax.Array, attend: Attend, *, fuse_norms: bool = False
-    ) -> tuple[jax.Array, jax.Array]:
+        self, x: jax.Array, cache: Any, attend: Attend, *, fuse_norms: bool = False, consult: Consult | None = None
+    ) -> tuple[jax.Array, Any]:
         def run_layer(
             layer: Layer, index: jax.Array, carry: tuple[jax.Array, jax.Array]
         ) -> tuple[jax.Array, jax.Array]:
-            run = layer.fused if layer.can_fuse(len(x)) else layer.at(index)
-            return run(*carry, index, attend, fuse_norms=fuse_norms)
+            if layer.can_fuse(len(x)):
+                return layer.fused(*carry, index, attend, fuse_norms=fuse_norms)
+            return layer.at(index)(*carry, index, attend, fuse_norms=fuse_norms, consult=consult)
 
         x = x.astype(jnp.float32)
         if isinstance(self.layers, Layer):
@@ -186,7 +219,24 @@ class Transformer(nnx.Module):
                 x, cache = run_layer(layer, jnp.int32(index), (x, cache))
         return (x if self.norm is None else self.norm(x)), cache
 
-    def _angles(self, packing: Packing) -> tuple[jax.Array, jax.Array]:
+    def whole(
+        self, x: jax.Array, *, causal: bool = False, consult: Consult | None = None, notes: Any = None
+    ) -> tuple[jax.Array, Any]:
+        """Runs whole sequences x [sequences, rows, width], which hold their positions, with no cache.
+
+        `consult` is given `notes` in place of a cache, and what it makes of them is returned with the result.
+        """
+
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array, notes: Any, _: jax.Array) -> tuple[Any, Any]:
+            heads = (part.reshape(*x.shape[:2], *part.shape[1:]) for part in (query, key, value))
+            return dense_attention(*heads, causal=causal), notes
+
+        hidden, notes = self._run(x.reshape(-1, x.shape[-1]), notes, attend, consult=consult)
+        return hidden.reshape(x.shape), notes
+
+    def _angles(self, packing: Packing) -> tuple[jax.Array, jax.Array] | None:
+        if not self.config.rope_base:
+            return None
         config = self.config
         return rope_angles(packing.rows.position, config.head_dim, config.rope_base, rounded=config.rounded_rope)
 
@@ -199,13 +249,13 @@ class PagedTransformer(Transformer):
         return paged_cache(self.config.layers, pages, self.config.kv_heads * self.config.head_dim, self.dtype)
 
     def __call__(
-        self, x: jax.Array, cache: jax.Array, segments: Segments, page_table: jax.Array
+        self, x: jax.Array, cache: jax.Array, segments: Segments, page_table: jax.Array, consult: Consult | None = None
     ) -> tuple[jax.Array, jax.Array]:
         packing = pack(segments, len(x), group=self.config.heads // self.config.kv_heads)
         kernel = functools.partial(
             paged_attention, packing=packing, page_table=page_table, angles=self._angles(packing)
         )
-        return self._run(x, cache, kernel, fuse_norms=True)
+        return self._run(x, cache, kernel, fuse_norms=True, consult=consult)
 
 
 class WindowedTransformer(Transformer):
