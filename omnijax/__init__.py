@@ -12,9 +12,10 @@ from omnijax.errors import CheckpointError, DeviceMemoryError, EngineError, Inpu
 from omnijax.options import Options
 
 if TYPE_CHECKING:
-    from omnijax.api import Generation, Speech, Talker, TextToSpeech
-    from omnijax.api.loading import load, load_codec, load_talker
+    from omnijax.api import Generation, Speech, Talker, TextToSpeech, Transcriber
+    from omnijax.api.loading import load, load_codec, load_talker, load_transcriber
     from omnijax.engine.codec import Codec
+    from omnijax.listening.transcript import Transcript, Word
 
 __all__ = [
     "CheckpointError",
@@ -28,9 +29,13 @@ __all__ = [
     "Speech",
     "Talker",
     "TextToSpeech",
+    "Transcriber",
+    "Transcript",
+    "Word",
     "load",
     "load_codec",
     "load_talker",
+    "load_transcriber",
 ]
 
 # Imported on first use, so that `omnijax --help` does not wait for JAX.
@@ -40,9 +45,13 @@ _HOMES = {
     "Speech": "api",
     "Talker": "api",
     "TextToSpeech": "api",
+    "Transcriber": "api",
+    "Transcript": "listening.transcript",
+    "Word": "listening.transcript",
     "load": "api.loading",
     "load_codec": "api.loading",
     "load_talker": "api.loading",
+    "load_transcriber": "api.loading",
 }
 
 

@@ -14,6 +14,7 @@ import omnijax
 from omnijax.families.sources import open_source
 from omnijax.pallas_kernels.dispatch import why_no_kernels
 from tests import checkpoints
+from tests.listening.support import write_tiny_whisper
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -44,6 +45,26 @@ def real_mimi():
         return open_source("kyutai/mimi")["codec"].file("config.json").parent
     except omnijax.CheckpointError as error:
         pytest.skip(f"Mimi's real weights are not available: {error}")
+
+
+@pytest.fixture(scope="session")
+def ears():
+    """The real openai/whisper-base in float32, downloaded if need be."""
+    try:
+        return omnijax.load_transcriber("whisper-base", "float32", max_streams=2)
+    except omnijax.CheckpointError as error:
+        pytest.skip(f"Whisper's real weights are not available: {error}")
+
+
+@pytest.fixture(scope="session")
+def tiny_whisper(tmp_path_factory):
+    """The folder of a random Whisper with large-v3's features and vocabulary, and windows of 2 s."""
+    return write_tiny_whisper(tmp_path_factory.mktemp("whisper") / "tiny-whisper")
+
+
+@pytest.fixture(scope="session")
+def tiny_ears(tiny_whisper):
+    return omnijax.load_transcriber(tiny_whisper, "float32", max_streams=2)
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ WITH_SIGNATURES = [
     "omnijax.convert.table:NameTable.check",
     "omnijax.convert.table:NameTable.load",
     "omnijax.engine.codec:CodecStream.push",
+    "omnijax.listening.transcript:Segment",
     "omnijax.models.interfaces:CodecModel",
     "omnijax.models.interfaces:TalkerModel",
     "omnijax.narration:Narration",

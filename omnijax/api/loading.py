@@ -5,26 +5,29 @@ import logging
 import os
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import jax
 from jax.typing import DTypeLike
 
 from omnijax.api.talker import Talker
 from omnijax.api.text_to_speech import TextToSpeech
+from omnijax.api.transcriber import DEFAULT_TRANSCRIBER, Transcriber
 from omnijax.backend import runtime
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.quantizing import int8_table, load_quantized, quantized_shapes
 from omnijax.convert.table import NameTable
-from omnijax.engine.client import EngineInfo
+from omnijax.engine.client import EngineClient, EngineInfo
 from omnijax.engine.codec import Codec
 from omnijax.engine.local import LocalEngine
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.plan import context_rows, is_small, make_plan
 from omnijax.errors import CheckpointError, InputError
 from omnijax.families.pairing import checked_pair
-from omnijax.families.random_models import random_tables, write_talker_files
+from omnijax.families.random_models import random_tables, random_transcriber, write_talker_files
 from omnijax.families.registry import PROMPT_BUILDERS, checked_table, family_of, with_variant
-from omnijax.families.sources import Source, open_model, open_source, part_of, with_codec
+from omnijax.families.sources import Source, open_model, open_part, open_source, part_of, with_codec
+from omnijax.listening.listener import Listener
 from omnijax.models.interfaces import TalkerModel
 from omnijax.options import checked_options
 from omnijax.pallas_kernels.dispatch import current_implementation, why_no_kernels
@@ -38,6 +41,8 @@ _KERNEL_NAMES = {"mosaic": "Mosaic GPU kernels", "portable": "portable Mosaic GP
 _QUANTIZED = {"fp8": "an fp8 backbone", "int8": "int8 weights"}
 _CPU_STREAMS, _GPU_STREAMS, _GPU_SERVER_STREAMS = 8, 32, 256
 _CPU_STREAMS_OF_A_LARGE_TALKER = 2
+_CPU_WINDOWS, _GPU_WINDOWS, _GPU_SERVER_WINDOWS = 4, 32, 128
+_CPU_WINDOWS_BESIDE_SPEECH, _GPU_WINDOWS_BESIDE_SPEECH = 2, 16
 
 
 def load(
@@ -50,6 +55,7 @@ def load(
     quantize: str | None = None,
     voices_dir: str | os.PathLike[str] | None = None,
     variant: str | None = None,
+    transcriber: Source | None = None,
 ) -> TextToSpeech:
     """Loads a talker and its codec. Programs compile as they are first used, and stay in a cache on disk.
 
@@ -67,6 +73,8 @@ def load(
         voices_dir: The folder of named voices. By default ~/.local/share/omnijax/voices.
         variant: Which Delay model this is, where its files do not tell: "tts", "tts_v1_5", "ttsd", "sound_effect"
             or "voice_generator".
+        transcriber: The model that finds word times and transcripts, as `load_transcriber` takes it. By default
+            "whisper-base" is loaded when one is first needed.
     """
     if model is None:
         model = "demo"
@@ -79,7 +87,9 @@ def load(
     talker_files = with_variant(part_of(parts, "talker", model), variant)
     codec_files = with_codec(parts, model, codec)["codec"]
     tables = checked_pair(talker_files, codec_files)
+    ears = _transcriber_beside(transcriber, dtype, for_server)
     tts = _assemble(_served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
+    _join(tts, ears)
     tts.speakers.store = VoiceStore(voices_dir)
     return tts
 
@@ -91,13 +101,33 @@ def load_random(
     max_streams: int | None = None,
     for_server: bool = False,
     quantize: str | None = None,
+    transcriber: str | None = None,
 ) -> TextToSpeech:
     """Loads random weights at the published sizes of `name`, as `load` would. They make noise at the real speed."""
     dtype, tables = runtime.resolve_dtype(dtype), random_tables(name)
     _check_quantize(quantize)
     with tempfile.TemporaryDirectory() as folder:
         files = write_talker_files(name, Path(folder))
-        return _assemble(name, tables, files, files, dtype, max_streams, for_server, quantize)
+        ears = _transcriber_beside(transcriber, dtype, for_server, random_weights=True)
+        return _join(_assemble(name, tables, files, files, dtype, max_streams, for_server, quantize), ears)
+
+
+def _transcriber_beside(
+    model: Source | None, dtype: DTypeLike, for_server: bool, *, random_weights: bool = False
+) -> Transcriber | None:
+    """Loads a speech model's transcriber. It comes first, so that the other plans for the memory that is left."""
+    if model is None:
+        return None
+    streams = _GPU_WINDOWS_BESIDE_SPEECH if runtime.on_gpu() else _CPU_WINDOWS_BESIDE_SPEECH
+    return load_transcriber(model, dtype, max_streams=streams, for_server=for_server, random_weights=random_weights)
+
+
+def _join(tts: TextToSpeech, ears: Transcriber | None) -> TextToSpeech:
+    """Has one engine run both models, so that a worker's link reaches both."""
+    if ears:
+        cast(LocalEngine, tts.engine).take_over(cast(LocalEngine, ears.engine))
+    tts.transcriber = ears
+    return tts
 
 
 def _assemble(
@@ -126,8 +156,7 @@ def _assemble(
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         loading_codec = pool.submit(codec_table.load, codec_files, dtype)
         talker, codec = _load_talker(talker_table, talker_files, dtype, quantize), loading_codec.result()
-    graphs = for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
-    if graphs:
+    if graphs := _uses_graphs(for_server):
         codec.prepare_for_graphs()
     engine = LocalEngine(make_pipeline(talker, codec, for_server), plan, codec.format, graphs=graphs)
     engine.info = engine.info._replace(model_digest=talker_digest())
@@ -181,9 +210,60 @@ def load_talker(
 def load_codec(path: Source, dtype: DTypeLike | None = "float32") -> Codec:
     """Loads a codec, or the codec of a talker."""
     dtype = runtime.resolve_dtype(dtype)
-    files = open_model(path)["codec"]
+    files = part_of(open_model(path), "codec", path)
     runtime.enable_compilation_cache()
     return Codec(checked_table(files).load(files, dtype))
+
+
+def load_transcriber(
+    model: Source = DEFAULT_TRANSCRIBER,
+    dtype: DTypeLike | None = None,
+    *,
+    max_streams: int | None = None,
+    for_server: bool = False,
+    random_weights: bool = False,
+) -> Transcriber:
+    """Loads a model that turns speech into text. Programs compile as they are first used, and stay in a cache on disk.
+
+    Args:
+        model: An alias (see docs/transcribing.md), a hub id, or a published or converted folder.
+        dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
+        max_streams: The most windows of 30 s that are decoded at once. By default 32 on a GPU and 4 on a CPU.
+        for_server: Raises that 32 to 128. `warm_up` then captures the steps as CUDA graphs, and nothing else in the
+            process may use the GPU while it does.
+        random_weights: Downloads nothing, and makes random weights at the sizes of the alias `model`, for timing.
+    """
+    dtype, gpu = runtime.resolve_dtype(dtype), runtime.on_gpu()
+    streams = _streams(max_streams, (_GPU_SERVER_WINDOWS if for_server else _GPU_WINDOWS) if gpu else _CPU_WINDOWS)
+    files, table, listener = _open_transcriber(model, dtype, random_weights)
+    plan = listener.plan(runtime.free_bytes(), max_streams=streams, gpu=gpu)
+    _announce(dtype)
+    runtime.enable_compilation_cache()
+    loaded = table.load(files.sampled()[0], dtype)
+    engine = LocalEngine(listener.pipeline(loaded), plan, graphs=_uses_graphs(for_server))
+    return Transcriber(_served_name(model), loaded, listener, engine)
+
+
+def remote_transcriber(model: Source, random_weights: bool, engine: EngineClient) -> Transcriber:
+    """Returns a transcriber without its weights, for a process that uses another's engine."""
+    _, table, listener = _open_transcriber(model, "float32", random_weights)
+    return Transcriber(_served_name(model), table.abstract("float32"), listener, engine)
+
+
+def _open_transcriber(model: Source, dtype: DTypeLike, random_weights: bool) -> tuple[Checkpoint, NameTable, Listener]:
+    with tempfile.TemporaryDirectory() as folder:
+        table: NameTable
+        if random_weights:
+            files, table = random_transcriber(os.fspath(model), Path(folder))
+        else:
+            table = checked_table(files := open_part(model, "transcriber"))
+        make_listener = family_of(files.config).listener
+        assert make_listener
+        return files, table, make_listener(table.abstract(dtype), files)
+
+
+def _uses_graphs(for_server: bool) -> bool:
+    return for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
 
 
 def _shapes(table: NameTable, dtype: DTypeLike, quantize: str | None) -> TalkerModel:

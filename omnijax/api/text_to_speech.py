@@ -14,6 +14,7 @@ import numpy as np
 from omnijax.api.conversation import Conversation, collect, narrating
 from omnijax.api.recording import Recording, keeping_work
 from omnijax.api.speech import Speech
+from omnijax.api.transcriber import Transcriber
 from omnijax.audio.writing import Layout, Writer, writing_file
 from omnijax.engine.client import EngineClient
 from omnijax.engine.codec import Codec
@@ -64,6 +65,7 @@ class TextToSpeech:
         self.sample_rate, self.channels = audio.sample_rate, audio.channels
         self.layout, self.frame_s = Layout(audio.sample_rate, audio.channels), audio.hop / audio.sample_rate
         self.references = ReferenceEncoder(engine, model.num_codebooks, level=requests.prompts.levels_references)
+        self.transcriber: Transcriber | None = None
         self.speakers = Speakers(VoiceStore(), self.references, name, engine.info.model_digest, self._voice_sample)
 
     @property

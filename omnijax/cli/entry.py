@@ -4,8 +4,7 @@ import importlib.metadata
 import logging
 import signal
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +17,7 @@ from omnijax.cli.prepare import prepare
 from omnijax.cli.say import say
 from omnijax.cli.serve import serve
 from omnijax.cli.train import train
+from omnijax.cli.transcribe import transcribe
 from omnijax.cli.verify import verify
 from omnijax.cli.voices import voices
 from omnijax.errors import OmnijaxError
@@ -25,7 +25,18 @@ from omnijax.errors import OmnijaxError
 app = typer.Typer(
     help="MOSS-TTS speech models in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-_COMMANDS: tuple[Callable[..., None], ...] = (say, serve, convert, bench, verify, prepare, train, export, eval)
+_COMMANDS: tuple[Any, ...] = (
+    say,
+    transcribe,
+    serve,
+    convert,
+    bench,
+    verify,
+    prepare,
+    train,
+    export,
+    eval,
+)
 for command in _COMMANDS:
     app.command()(command)
 app.add_typer(voices, name="voices")

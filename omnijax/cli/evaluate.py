@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from omnijax.cli.flags import Codec, Dtype, Model
-from omnijax.cli.support import progress_shown, require_extra
+from omnijax.cli.support import progress_shown
 from omnijax.errors import InputError, OmnijaxError
 
 
@@ -25,7 +25,7 @@ def eval(
     ] = True,
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="Of the first sentence; the next has one more.")] = 0,
     limit: Annotated[int | None, typer.Option(min=1, help="Takes only the first sentences.")] = None,
-    whisper: Annotated[str, typer.Option(help="A hub id or folder.")] = "openai/whisper-base",
+    whisper: Annotated[str, typer.Option(help="An alias, a hub id or a folder.")] = "openai/whisper-base",
     max_word_error: Annotated[float | None, typer.Option(min=0, help="Fails above this, such as 0.08.")] = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="A new file for every sentence's result.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The file's encoding, such as gbk or utf-16-le.")] = None,
@@ -33,7 +33,6 @@ def eval(
     dtype: Dtype = None,
 ) -> None:
     """Measure word error with Whisper."""
-    require_extra("torch")
     from omnijax.evaluation import scoring, speaking
     from omnijax.evaluation.sentences import read_sentences
     from omnijax.text.languages import language_name

@@ -39,7 +39,7 @@ def export(
         logger.info("Exporting the checkpoint of step %d", step or run.saved_steps()[-1])
     else:
         parts = (open_model if part == "codec" else open_source)(source, every_file=True)
-    checkpoint = part_of(parts, part or ("talker" if "talker" in parts else "codec"), source)
+    checkpoint = part_of(parts, part or ("talker" if "talker" in parts else min(parts)), source)
     if variant or family_of(checkpoint.config).guess_variant(checkpoint):  # The new folder's name may not tell it.
         checkpoint = with_variant(checkpoint, variant)
 

@@ -18,16 +18,16 @@ __all__ = ["deferred_signals", "progress_shown", "require_extra"]
 
 logger = logging.getLogger(__name__)
 
-_EXTRAS = {"train": ("grain", "optax", "tensorboard"), "torch": ("torch", "transformers", "jiwer"), "ray": ("ray",)}
+_EXTRAS = {"train": ("grain", "optax", "tensorboard"), "torch": ("torch", "transformers"), "ray": ("ray",)}
 _SECONDS_BETWEEN_LINES = 5
 
 
-def require_extra(extra: str, *, without: str = "") -> None:
-    """Raises an error that says what to install if a package of `extra`, other than `without`, is missing.
+def require_extra(extra: str) -> None:
+    """Raises an error that says what to install if a package of `extra` is missing.
 
     Commands call it first, so that the advice comes before a long wait or a traceback.
     """
-    if missing := [name for name in _EXTRAS[extra] if name != without and not importlib.util.find_spec(name)]:
+    if missing := [name for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]:
         advice = f"pip install 'omnijax[{extra}]', or in a clone pip install -e '.[{extra}]'"
         raise OmnijaxError(f"this command needs {' and '.join(missing)}: {advice}")
 

@@ -10,7 +10,7 @@ from omnijax.errors import InputError, OmnijaxError
 
 
 def verify(
-    model: Annotated[str, typer.Argument(help="A talker or a codec: an alias, a hub id, or a folder.")],
+    model: Annotated[str, typer.Argument(help="A talker, a codec or Whisper: an alias, a hub id, or a folder.")],
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Runs the Python files in the checkpoint, to compare with them.")
     ] = False,
@@ -23,7 +23,7 @@ def verify(
     """Compare omnijax with PyTorch on a checkpoint, layer by layer."""
     if tolerance is not None and not 0 < tolerance < 1:
         raise InputError(f"--tolerance must be above 0 and below 1, not {tolerance}")
-    require_extra("torch", without="jiwer")
+    require_extra("torch")
     from omnijax.verification.checks import HEADING, NOT_IN_BFLOAT16
     from omnijax.verification.comparison import compare
 

@@ -21,7 +21,7 @@ def convert(
     progress: Callable[[int, int], None] | None = None,
     variant: str | None = None,
 ) -> None:
-    """Converts a talker with its codec, or a codec alone. `progress` is told the bytes done and the total."""
+    """Converts a talker with its codec, or another model alone. `progress` is told the bytes done and the total."""
     folder = Path(os.path.expanduser(destination))
     check_destination(folder)
     parts = open_source(source, every_file=True)
@@ -31,9 +31,9 @@ def convert(
         parts = with_codec(parts, source, codec, every_file=True)
         tables = dict(zip(("talker", "codec"), checked_pair(parts["talker"], parts["codec"]), strict=True))
     elif codec is not None or variant is not None:
-        raise CheckpointError(f"{os.fspath(source)} is itself a codec, so it takes no --codec or --variant")
+        raise CheckpointError(f"{os.fspath(source)} is itself a {min(parts)}, so it takes no --codec or --variant")
     else:
-        tables = {"codec": checked_table(parts["codec"])}
+        tables = {role: checked_table(part) for role, part in parts.items()}
     parts = {role: _in_loading_order(part, tables[role]) for role, part in parts.items()}
 
     total = sum(info.num_bytes for part in parts.values() for info in part.tensors.values())

@@ -11,6 +11,7 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.table import NameTable, Shape
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.stages import speech_pipeline
+from omnijax.listening.listener import Listener
 from omnijax.models.interfaces import CodecModel
 from omnijax.speech.prompt import PromptBuilder
 from omnijax.text.tokenizer import AnyTokenizer
@@ -46,7 +47,7 @@ class BundledCodec(NamedTuple):
 class Family(NamedTuple):
     """Describes one kind of checkpoint: how to recognise it, load it and prompt it."""
 
-    role: Literal["talker", "codec"]
+    role: Literal["talker", "codec", "transcriber"]
     table: Callable[[ConfigFile, Container[str]], NameTable]  # from config.json and the names of the stored tensors
     files: tuple[str, ...] = ()  # read if present, besides config.json and the weights
     default_codec: str | None = None
@@ -60,3 +61,5 @@ class Family(NamedTuple):
     sample_rate: int | None = None  # of a talker's codec, where config.json does not state it
     published: Mapping[str, Callable[[ConfigFile], bool]] = {}  # by a codec's hub id: whether a config has its sizes
     bundled_codec: BundledCodec | None = None
+    listener: Callable[[Any, Checkpoint], Listener] | None = None  # from a transcriber with no weights, and its files
+    random_transcribers: Mapping[str, Mapping[str, Any]] = {}  # by alias: the contents of each JSON file

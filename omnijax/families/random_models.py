@@ -19,7 +19,7 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.table import Model, NameTable, Place, parameters_of
 from omnijax.errors import InputError
 from omnijax.families.family import Fixed
-from omnijax.families.registry import RANDOM_MODELS, family_of
+from omnijax.families.registry import RANDOM_MODELS, RANDOM_TRANSCRIBERS, family_of
 from omnijax.models.int8 import Int8Matrix
 
 _POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
@@ -69,7 +69,8 @@ class RandomTable(NameTable[Model]):
 def random_tables(name: str) -> tuple[RandomTable, RandomTable]:
     """Returns the tables of the talker with this alias, and of its codec."""
     if name not in RANDOM_MODELS:
-        raise InputError(f"there are random weights for {', '.join(RANDOM_MODELS)}, not for {name!r}")
+        known = ", ".join([*RANDOM_MODELS, *RANDOM_TRANSCRIBERS])
+        raise InputError(f"there are random weights for {known}, not for {name!r}")
     model = RANDOM_MODELS[name]
     talker, codec = ConfigFile(model.talker, name), ConfigFile(model.codec, name)
     tables = family_of(talker).table(talker, ()), family_of(codec).table(codec, model.codec_projections)
@@ -78,11 +79,24 @@ def random_tables(name: str) -> tuple[RandomTable, RandomTable]:
 
 def write_talker_files(name: str, folder: Path) -> Checkpoint:
     """Writes the talker's config and tokenizer to `folder`, and returns them as a checkpoint with no tensors."""
-    contents = {"config.json": RANDOM_MODELS[name].talker, "tokenizer.json": WORD_TOKENIZER}
+    model = RANDOM_MODELS[name]
+    return _write_files(name, folder, {"config.json": model.talker}, model.variant)
+
+
+def random_transcriber(name: str, folder: Path) -> tuple[Checkpoint, RandomTable]:
+    """Writes the files of the transcriber with this alias to `folder`, and returns them with its table."""
+    if name not in RANDOM_TRANSCRIBERS:
+        raise InputError(f"there are random transcribers for {', '.join(RANDOM_TRANSCRIBERS)}, not for {name!r}")
+    files = _write_files(name, folder, RANDOM_TRANSCRIBERS[name])
+    return files, RandomTable(family_of(files.config).table(files.config, ()).make, {})
+
+
+def _write_files(name: str, folder: Path, settings: Mapping[str, Any], variant: str | None = None) -> Checkpoint:
+    contents = {**settings, "tokenizer.json": WORD_TOKENIZER}
     for file, content in contents.items():
         (folder / file).write_text(json.dumps(content))
     files, no_tensors = {file: folder / file for file in contents}, dict[str, np.ndarray]()
-    return Checkpoint(name, files, {}, {}, no_tensors.__getitem__, RANDOM_MODELS[name].variant)
+    return Checkpoint(name, files, {}, {}, no_tensors.__getitem__, variant)
 
 
 def _distribution(path: str, fan_in: int) -> tuple[float, float]:

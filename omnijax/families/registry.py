@@ -17,6 +17,7 @@ _FOLDERS = (
     "moss_delay",
     "moss_codec",
     "mimi",
+    "whisper",
 )
 _RECORDS: list[Family] = [importlib.import_module(f"omnijax.families.{folder}.family").FAMILY for folder in _FOLDERS]
 
@@ -25,6 +26,7 @@ PROMPT_BUILDERS = {name: builder for family in _RECORDS for name, builder in fam
 HUB_ALIASES = {alias: hub_id for family in _RECORDS for alias, hub_id in family.aliases.items()}
 PUBLISHED_CODECS = {hub_id: test for family in _RECORDS for hub_id, test in family.published.items()}
 RANDOM_MODELS = {alias: model for family in _RECORDS for alias, model in family.random_models.items()}
+RANDOM_TRANSCRIBERS = {alias: files for family in _RECORDS for alias, files in family.random_transcribers.items()}
 
 
 def family_of(config: ConfigFile) -> Family:

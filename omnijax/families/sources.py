@@ -20,11 +20,15 @@ Check = Callable[[ConfigFile], None]
 
 ALIASES = {"demo": str(Path(__file__).absolute().parent.parent / "demo"), **HUB_ALIASES}
 
+_USES = {
+    "talker": "it speaks, with `omnijax say` or omnijax.load",
+    "transcriber": "it listens, with `omnijax transcribe` or omnijax.load_transcriber",
+}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def open_source(source: Source, *, every_file: bool = False, check: Check | None = None) -> dict[str, Checkpoint]:
-    """Opens the checkpoints in `source` itself, by role: "talker", "codec", or for a converted folder both.
+    """Opens the checkpoints in `source` itself, by role. Only a converted folder has two: "talker" and "codec".
 
     On the hub, a config.json that cannot be used, or that `check` refuses, raises before any weights are downloaded.
     """
@@ -51,12 +55,27 @@ def open_source(source: Source, *, every_file: bool = False, check: Check | None
 
 
 def open_part(source: Source, role: str, *, every_file: bool = False) -> Checkpoint:
-    """Opens the talker or the codec in `source`. A hub's model of the other role is not downloaded."""
+    """Opens the checkpoint of one role in `source`. A hub's model of another role is not downloaded."""
 
     def check(config: ConfigFile) -> None:
         _check_role([family_of(config).role], role, source)
 
     return part_of(open_source(source, every_file=every_file, check=check), role, source)
+
+
+def is_transcriber(source: Source) -> bool:
+    """Tells whether `source` is a transcriber. Of a model on the hub, only config.json is downloaded."""
+
+    class FoundError(Exception):
+        pass
+
+    def stop_at(config: ConfigFile) -> None:
+        raise FoundError(family_of(config).role)
+
+    try:
+        return "transcriber" in open_source(source, check=stop_at)
+    except FoundError as found:
+        return found.args == ("transcriber",)
 
 
 def open_model(source: Source, codec: Source | None = None, *, every_file: bool = False) -> dict[str, Checkpoint]:
@@ -79,14 +98,15 @@ def with_codec(
 
 
 def part_of(parts: dict[str, Checkpoint], role: str, source: Source) -> Checkpoint:
-    """Returns the checkpoint of `role`, "talker" or "codec". Raises if `source` has none."""
+    """Returns the checkpoint of `role`: "talker", "codec" or "transcriber". Raises if `source` has none."""
     _check_role(list(parts), role, source)
     return parts[role]
 
 
 def _check_role(roles: list[str], role: str, source: Source) -> None:
     if role not in roles:
-        raise CheckpointError(f"{os.fspath(source)} is a {' and '.join(roles)}, and a {role} is needed here")
+        use = next((f"; {_USES[own]}" for own in roles if own in _USES and role in _USES), "")
+        raise CheckpointError(f"{os.fspath(source)} is a {' and '.join(roles)}, and a {role} is needed here{use}")
 
 
 def named_codec(talker: Checkpoint) -> Source:

@@ -28,6 +28,7 @@ from omnijax.options import Options
 from omnijax.text.tokenizer import Tokenizer
 from omnijax.verification import ours, pytorch
 from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, peak_error, unequal_rows, worst_row_error
+from omnijax.verification.whisper import whisper_checks
 
 _OWN_CODE = "the checkpoint's code"
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
@@ -94,6 +95,9 @@ def compare(
                 return ""
             return f"the {role} has no PyTorch code of its own"
 
+        if "transcriber" in parts:
+            yield from whisper_checks(model, folder("transcriber"), dtype, bound)
+            return
         is_mimi = parts["codec"].config.get("model_type") == "mimi"
         codec_folder = folder("codec") if is_mimi or not skip_reason("codec") else None
         if talker is not None:

@@ -47,7 +47,7 @@ def evaluate(*arguments):
     return CliRunner().invoke(app, ["eval", *map(str, arguments)])
 
 
-def test_a_tail_past_thirty_seconds_is_heard(torch, real_mimi, server, tmp_path):
+def test_a_tail_past_thirty_seconds_is_heard(ears, real_mimi, server, tmp_path):
     codec, spoken = omnijax.load_codec(real_mimi), load_file(DATA / "demo/expected.safetensors")
     speech, tail = (codec.decode(spoken[f"{index}.frames"]) for index in (0, 1))
     pause = np.zeros((1, 31 * codec.sample_rate - speech.shape[1]))
@@ -61,7 +61,7 @@ def test_a_tail_past_thirty_seconds_is_heard(torch, real_mimi, server, tmp_path)
     assert score["insertions"] >= len(words(SENTENCES[1]))
 
 
-def test_what_a_server_is_sent_and_what_it_refuses(torch, server, tmp_path, monkeypatch):
+def test_what_a_server_is_sent_and_what_it_refuses(server, tmp_path, monkeypatch):
     class Deaf:
         def __init__(self, name):
             pass

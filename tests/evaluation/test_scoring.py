@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from omnijax.errors import InputError
 from omnijax.evaluation.scoring import score, word_error, words
@@ -23,18 +21,6 @@ def test_word_error_is_all_errors_over_all_words():
     scores = [score(Sentence("", text), SECOND, heard) for text, heard in pairs]
     assert [(s.substitutions, s.deletions, s.insertions) for s in scores] == [(1, 1, 0), (0, 0, 2), (0, 2, 0)]
     assert word_error(scores) == 6 / 7
-
-
-@given(st.integers(0, 100 * 16000), st.integers(21, 28))
-def test_whisper_is_given_all_of_a_clip_and_it_is_cut_in_a_pause(torch, length, pause_s):
-    from omnijax.evaluation.whisper import RATE, windows
-
-    samples = np.ones(length, np.float32)
-    samples[pause_s * RATE : (pause_s + 1) * RATE] = 0
-    pieces = windows(samples)
-    assert np.array_equal(np.concatenate([[], *pieces]), samples)
-    assert all(0 < len(piece) <= 30 * RATE for piece in pieces)
-    assert len(pieces) < 2 or pieces[0][-1] == pieces[1][0] == 0
 
 
 def test_a_seed_tts_meta_file(tmp_path, caplog):
