@@ -11,13 +11,17 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 
-from omnijax.api import TextToSpeech
+from omnijax.api import TextToSpeech, Transcriber
+from omnijax.errors import InputError
+from omnijax.serving.base_service import BaseService, Served
 from omnijax.serving.description import describe
+from omnijax.serving.encoding.admission import Admission
 from omnijax.serving.errors import EXPECTED_ERRORS
-from omnijax.serving.http import batch, speech, voices
+from omnijax.serving.http import batch, speech, transcriptions, voices
 from omnijax.serving.http.gate import Gate
 from omnijax.serving.http.parsing import JsonRoute
 from omnijax.serving.http.sites import origins
+from omnijax.serving.monitor import Monitor
 from omnijax.serving.service import Service
 from omnijax.serving.settings import ServerSettings
 from omnijax.serving.sockets.realtime import RealtimeSession
@@ -30,13 +34,27 @@ _ERROR: dict[int | str, dict[str, Any]] = {"4XX": {"description": '{"error": {"m
 
 
 def create_app(
-    tts: TextToSpeech, other_names: tuple[str, ...] = (), settings: ServerSettings | None = None
+    tts: TextToSpeech | Transcriber, other_names: tuple[str, ...] = (), settings: ServerSettings | None = None
 ) -> fastapi.FastAPI:
     """Returns an ASGI application that serves `tts`, which requests may also call by `other_names`."""
-    return app_of(Service(tts, other_names, settings or ServerSettings()))
+    return app_of(service_of(tts, other_names, settings or ServerSettings()))
 
 
-def app_of(service: Service) -> fastapi.FastAPI:
+def service_of(
+    model: Served,
+    other_names: tuple[str, ...],
+    settings: ServerSettings,
+    monitor: Monitor | None = None,
+    admission: Admission | None = None,
+) -> BaseService:
+    """Returns the service for a model of this kind."""
+    if isinstance(model, TextToSpeech):
+        return Service(model, other_names, settings, monitor, admission)
+    assert isinstance(model, Transcriber)
+    return BaseService(model, other_names, settings, monitor, model)
+
+
+def app_of(service: BaseService) -> fastapi.FastAPI:
     """Returns an ASGI application with every route of a service."""
     # FastAPI's own pages load their scripts from a CDN.
     app = fastapi.FastAPI(title="omnijax", docs_url=None, redoc_url=None, responses=_ERROR)
@@ -51,7 +69,12 @@ def app_of(service: Service) -> fastapi.FastAPI:
 
     for kind in (*EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, respond)
-    for add_routes in (speech.add_routes, batch.add_routes, voices.add_routes, _add_sockets, _add_status, _add_pages):
+    if isinstance(service, Service):
+        for add_speech_routes in (speech.add_routes, batch.add_routes, voices.add_routes, _add_sockets):
+            add_speech_routes(app, service)
+    else:
+        _refuse_speech(app, service)
+    for add_routes in (transcriptions.add_routes, _add_status, _add_pages):
         add_routes(app, service)
     describe(app, service)
     return app
@@ -67,9 +90,27 @@ def _add_sockets(app: fastapi.FastAPI, service: Service) -> None:
         await RealtimeSession(service, socket).run()
 
 
-def _add_status(app: fastapi.FastAPI, service: Service) -> None:
-    model = {"id": service.tts.name, "object": "model", "created": int(time.time()), "owned_by": "omnijax"}
-    model |= vars(service.tts.layout) | {"follows_voices": service.tts.follows_voices}
+def _refuse_speech(app: fastapi.FastAPI, service: BaseService) -> None:
+    async def refuse(connection: HTTPConnection) -> None:
+        raise InputError(
+            f"{service.model.name} does not speak; send a clip to POST {transcriptions.TRANSCRIPTIONS}, "
+            "or serve a model that speaks, with this one as its --transcriber",
+            "model",
+        )
+
+    for path in ("/v1/audio/speech{rest:path}", "/v1/audio/voices{rest:path}", "/v1/realtime"):
+        app.add_api_route(path, refuse, methods=["GET", "POST", "DELETE"], include_in_schema=False)
+        app.add_api_websocket_route(path, refuse)
+
+
+def _add_status(app: fastapi.FastAPI, service: BaseService) -> None:
+    model = {"id": service.model.name, "object": "model", "created": int(time.time()), "owned_by": "omnijax"}
+    served, ears = [model], service.transcriber
+    if ears and ears is not service.model:
+        served.append(model | {"id": ears.name})
+    if isinstance(service, Service):
+        model |= vars(service.tts.layout) | {"follows_voices": service.tts.follows_voices}
+        model |= {"transcriber": ears and ears.name}
 
     @app.get(HEALTH)
     async def health() -> JSONResponse:
@@ -77,24 +118,26 @@ def _add_status(app: fastapi.FastAPI, service: Service) -> None:
         if service.draining:
             left = service.open_requests + len(service.sockets)
             return JSONResponse({"status": "draining", "stage": "draining", "open_requests": left}, 503)
-        if service.tts.engine.load().healthy:
+        if service.model.engine.load().healthy:
             return JSONResponse(await service.monitor.health())
         return JSONResponse({"status": "unhealthy"}, 503)
 
     @app.get(LIVENESS)
     async def liveness() -> JSONResponse:
         """Answers 200 unless an engine is lost, which only a restart mends."""
-        alive = service.tts.engine.load().healthy
+        alive = service.model.engine.load().healthy
         return JSONResponse({"status": "alive" if alive else "unhealthy"}, 200 if alive else 503)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """Lists the one model that is served."""
-        return {"object": "list", "data": [model]}
+        """Lists the model that is served, and then its transcriber if it has one."""
+        return {"object": "list", "data": served}
 
     @app.get("/v1/models/{name:path}")
     async def named_model(name: str) -> dict[str, Any]:
         """Describes the served model, under any name that a request may use for it."""
+        if name not in service.names and name in transcriptions.model_names(service):
+            return served[-1]
         service.check_model(name)
         return model
 
@@ -109,7 +152,7 @@ def _add_status(app: fastapi.FastAPI, service: Service) -> None:
         return fastapi.Response(await service.monitor.metrics_text(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-def _add_pages(app: fastapi.FastAPI, service: Service) -> None:
+def _add_pages(app: fastapi.FastAPI, service: BaseService) -> None:
     @app.get("/playground/{name}", include_in_schema=False)
     async def page(name: str) -> FileResponse:
         if name not in _PAGES:
@@ -120,7 +163,7 @@ def _add_pages(app: fastapi.FastAPI, service: Service) -> None:
 
     @app.get("/", include_in_schema=False)
     async def playground() -> FileResponse:
-        return await page("index.html")
+        return await page("index.html" if isinstance(service, Service) else "docs.html")
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> FileResponse:

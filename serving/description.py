@@ -4,6 +4,7 @@ from typing import Any
 
 import fastapi
 
+from omnijax.serving.base_service import BaseService
 from omnijax.serving.service import Service
 
 _SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "repetition_window", "stop_temperature")
@@ -12,7 +13,7 @@ An error is {"error": {"message", "type", "param", "code"}}. After 429 or 503, w
 Every reply of a route has an X-Request-Id, which is the request's own if it sent one."""
 
 
-def describe(app: fastapi.FastAPI, service: Service) -> None:
+def describe(app: fastapi.FastAPI, service: BaseService) -> None:
     """Has the application's description name the served model's defaults, and say how the key is sent."""
     plain = app.openapi
 
@@ -25,7 +26,7 @@ def describe(app: fastapi.FastAPI, service: Service) -> None:
             for operation in methods.values() if needs_key and path.startswith("/v1") else ():
                 operation["security"] = [{"key": []}]
         for schema in api["components"]["schemas"].values():
-            if "response_format" in (fields := schema.get("properties", {})):
+            if isinstance(service, Service) and "sample_rate" in (fields := schema.get("properties", {})):
                 for name, value in _defaults(service).items():
                     fields[name]["default"] = value
                 fields["sample_rate"]["description"], fields["channels"]["description"] = _layout_notes(service)

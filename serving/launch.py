@@ -9,18 +9,15 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from omnijax.api import TextToSpeech
-from omnijax.api.loading import load, load_random
 from omnijax.backend import process, runtime
 from omnijax.engine.local import LocalEngine
-from omnijax.families.pairing import checked_pair
-from omnijax.families.registry import with_variant
-from omnijax.families.sources import ALIASES, open_model, part_of
+from omnijax.families.sources import ALIASES
 from omnijax.serving import limits
+from omnijax.serving.base_service import Served
 from omnijax.serving.encoding.admission import Admission
 from omnijax.serving.encoding.runners import start_runners, usual_encoders
+from omnijax.serving.models import load_model
 from omnijax.serving.settings import Launch
-from omnijax.voices.store import VoiceStore
 
 logger = logging.getLogger(__name__)
 
@@ -37,44 +34,35 @@ def prepared(launch: Launch) -> Iterator[Launch]:
         yield dataclasses.replace(launch, voices_dir=scratch)
 
 
-def fetch_and_check(launch: Launch) -> None:
-    """Downloads and checks the model without touching a GPU, so that a mistake is one line and not one an engine."""
-    if not launch.random_weights:
-        parts = open_model(model := launch.model or "demo", launch.codec)
-        checked_pair(with_variant(part_of(parts, "talker", model), launch.variant), parts["codec"])
-
-
-def ready_model(
-    launch: Launch, on_loaded: Callable[[TextToSpeech], None] | None = None, memory_share: float = 1
-) -> TextToSpeech:
+def ready_model(launch: Launch, on_loaded: Callable[[Served], None] | None = None, memory_share: float = 1) -> Served:
     """Returns a model for which no request will wait on the compiler. It must come before JAX's first use.
 
     `on_loaded` is called before the compiling. `memory_share` is this engine's part of a card that it shares.
     """
     started = time.monotonic()
     runtime.claim_free_gpu_memory(memory_share)
-    tts = _load(launch)
-    tts.speakers.store = VoiceStore(launch.voices_dir)
-    engine = tts.engine
+    model = load_model(launch)
+    engine = model.engine
     assert isinstance(engine, LocalEngine)
     engine.limit_queue(launch.max_queue, launch.max_wait_s)
     engine.reserve_for_listeners()
     logger.info("Memory plan: %d streams at once, sharing %d pages of cache", engine.load().slots, engine.load().pages)
-    logger.info("Loaded %s in %.1f s; compiling", tts.name, time.monotonic() - started)
+    logger.info("Loaded %s in %.1f s; compiling", model.name, time.monotonic() - started)
     if on_loaded:
-        on_loaded(tts)
+        on_loaded(model)
     engine.warm_up()
-    engine.admit_by_pace()
-    logger.info("Streams that can play at once without gaps: about %d", engine.load().capacity)
+    if engine.info.audio:
+        engine.admit_by_pace()
+        logger.info("Streams that can play at once without gaps: about %d", engine.load().capacity)
     freeze_gc()
     # The engine takes the GIL back many times a step, and by default would wait up to 5 ms each time.
     sys.setswitchinterval(0.0001)
-    return tts
+    return model
 
 
-def other_names(launch: Launch, tts: TextToSpeech) -> tuple[str, ...]:
+def other_names(launch: Launch, model: Served) -> tuple[str, ...]:
     """Returns what else a request may call the model."""
-    return tuple(filter(None, (launch.model, ALIASES.get(tts.name), *launch.other_names)))
+    return tuple(filter(None, (launch.model, ALIASES.get(model.name), *launch.other_names)))
 
 
 def with_encoders(launch: Launch, gpus: int, workers: int) -> Launch:
@@ -95,18 +83,3 @@ def freeze_gc() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)  # By default, the spans of every few steps would start a collection.
-
-
-def _load(launch: Launch) -> TextToSpeech:
-    dtype, streams, quantize = launch.dtype, launch.max_streams, launch.quantize
-    if launch.random_weights:
-        return load_random(launch.random_weights, dtype, max_streams=streams, for_server=True, quantize=quantize)
-    return load(
-        launch.model,
-        launch.codec,
-        dtype,
-        max_streams=streams,
-        for_server=True,
-        quantize=quantize,
-        variant=launch.variant,
-    )

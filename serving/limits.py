@@ -6,6 +6,8 @@ HEAD_S = 15
 PIPELINED_REQUESTS = 64
 
 BODY_BYTES = 64 << 20
+UPLOAD_BYTES = 1 << 30  # of a form with a clip to transcribe, which waits on the disk
+FORM_FIELDS = 64
 ALL_BODIES_BYTES = 4 << 30  # of the requests that are open
 BODY_PAUSE_S = 60
 UNREAD_REPLY_S = 600
@@ -21,6 +23,7 @@ CLIPS_AT_ONCE = 16  # being decoded or encoded
 LONG_CLIPS_AT_ONCE = 4
 LONG_CLIPS_WITH_WAITING = 12
 LONG_CLIP_WAIT_S = 120
+TRANSCRIPTIONS = 256
 
 SOCKETS = 1024
 MESSAGE_BYTES = 16 << 20

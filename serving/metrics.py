@@ -74,6 +74,10 @@ class Metrics:
         self.failed = self._by("requests_failed", "Errors", "reason", ("invalid", "overloaded", "error"))
         self.aborted = self._by("speech_stream_aborted", "Texts given up", "reason", ("closed", "cancelled", "error"))
         self.guarded = self._by("guard_stops", "Pieces that a guard cut off", "guard", ("runaway", "loop", "silence"))
+        self._transcribed = counter("transcriptions", "Clips that were transcribed")
+        self._heard_audio = counter("transcribed_audio_seconds", "Seconds of audio in those clips")
+        self._heard_latency = histogram("transcription_latency_s", "From the end of the upload to the transcript")
+        self._key_heard = self._by_key(prometheus.Counter, "key_transcribed_seconds", "Seconds transcribed for a key")
         self.key_streams = self._by_key(prometheus.Gauge, "key_streams", "Texts that a key has under way")
         self.key_refused = self._by_key(prometheus.Counter, "key_refused", "Texts refused for a key's own limit")
         self._key_texts = self._by_key(prometheus.Counter, "key_requests", "Texts spoken for a key")
@@ -99,6 +103,14 @@ class Metrics:
             self.first_audio.observe(text.first_audio_s)
             self.underrun.observe(text.underrun_s)
             self.continuous.inc(text.underrun_s <= GAP_S)
+
+    def record_transcription(self, audio_s: float, elapsed_s: float, key_name: str | None) -> None:
+        """Counts a clip that was transcribed to its end."""
+        self._transcribed.inc()
+        self._heard_audio.inc(audio_s)
+        self._heard_latency.observe(elapsed_s)
+        if key_name:
+            self._key_heard(key_name).inc(audio_s)
 
     def text(self) -> bytes:
         """Returns every metric in Prometheus's text format."""

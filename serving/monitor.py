@@ -23,6 +23,9 @@ class Monitor(Protocol):
     def record(self, summary: Summary) -> None:
         """Counts a text that was spoken to its end."""
 
+    def record_transcription(self, audio_s: float, elapsed_s: float, key_name: str | None) -> None:
+        """Counts a clip that was transcribed to its end."""
+
     def remember(self, request_id: str, outcome: Outcome) -> None:
         """Keeps how a stream ended, which its headers went out too early to say."""
 
@@ -60,6 +63,9 @@ class LocalMonitor(Monitor):
 
     def record(self, summary: Summary) -> None:
         self.metrics.record(summary)
+
+    def record_transcription(self, audio_s: float, elapsed_s: float, key_name: str | None) -> None:
+        self.metrics.record_transcription(audio_s, elapsed_s, key_name)
 
     def remember(self, request_id: str, outcome: Outcome) -> None:
         self.outcomes.pop(request_id, None)

@@ -6,16 +6,16 @@ import time
 
 import jax
 
-from omnijax.api import TextToSpeech
 from omnijax.backend import runtime
 from omnijax.errors import InputError
 from omnijax.logs import STATUS
 from omnijax.serving.address import bind, listen, url_of
-from omnijax.serving.app import app_of
+from omnijax.serving.app import app_of, service_of
+from omnijax.serving.base_service import Served
 from omnijax.serving.draining import Server, log_peak_memory
 from omnijax.serving.encoding.admission import Admission
-from omnijax.serving.launch import fetch_and_check, other_names, prepared, ready_model, start_encoders, with_encoders
-from omnijax.serving.service import Service
+from omnijax.serving.launch import other_names, prepared, ready_model, start_encoders, with_encoders
+from omnijax.serving.models import fetch_and_check
 from omnijax.serving.settings import Launch
 from omnijax.serving.starting import answering_early
 from omnijax.serving.workers.engine_process import choose_cards
@@ -59,22 +59,23 @@ def serve_one(launch: Launch, host: str, port: int, workers: int | None = 0) -> 
     ):
         admissions: list[Admission] = []  # of this process, if it answers HTTP
 
-        def start_others(tts: TextToSpeech) -> None:
+        def start_others(model: Served) -> None:
             gpus = int(runtime.on_gpu())
             if count := usual_workers(gpus) if workers is None else workers:
-                others.start_workers_for(tts, count)
+                others.start_workers_for(model, count)
             else:
                 admissions.append(start_encoders(with_encoders(launch, gpus, 0)))
 
-        url, tts = url_of(host, listener.getsockname()[1]), ready_model(launch, start_others)
+        url, model = url_of(host, listener.getsockname()[1]), ready_model(launch, start_others)
         if others.workers:
-            others.host(tts.engine)
+            others.host(model.engine)
             others.listen(stop_answering_early)
             logger.info(_READY, time.monotonic() - started, url)
             others.serve()
             log_peak_memory()
         else:
-            server = Server(app_of(Service(tts, other_names(launch, tts), launch.settings, admission=admissions[0])))
+            service = service_of(model, other_names(launch, model), launch.settings, admission=admissions[0])
+            server = Server(app_of(service))
             stop_answering_early()
             listen(listener)
             logger.info(_READY, time.monotonic() - started, url)

@@ -106,6 +106,7 @@ class Launch:
     settings: ServerSettings = dataclasses.field(default_factory=ServerSettings)
     encoders: int | None = None  # processes, for each one that answers HTTP; None to suit the device and the host
     log: LogSettings = dataclasses.field(default_factory=LogSettings)  # of the processes that the server starts
+    transcriber: str | None = None  # beside a model that speaks; with `random_weights`, an alias
 
     def __post_init__(self) -> None:
         if self.random_weights and (self.model or self.codec or self.variant):

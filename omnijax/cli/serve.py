@@ -74,8 +74,11 @@ def serve(
     gpus: Annotated[
         int | None, typer.Option(min=1, max=64, help="Cards of this machine to use, with an engine on each.")
     ] = None,
+    transcriber: Annotated[
+        str | None, typer.Option(help="A model such as whisper-base, which adds transcriptions and word times.")
+    ] = None,
 ) -> None:
-    """Serve OpenAI's speech API. Flags that name one thing of a list may be repeated."""
+    """Serve OpenAI's speech or transcription API. Flags that name one thing of a list may be repeated."""
     from omnijax.serving.allow_list import AllowList
     from omnijax.serving.settings import Launch, ServerSettings, compat_named
 
@@ -103,6 +106,7 @@ def serve(
         settings=settings,
         encoders=encoders,
         log=log,
+        transcriber=transcriber,
     )
     if replicas or ray_address:
         if workers or gpus:

@@ -42,6 +42,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
     variant: str | None = None
     quantize: str | None = None
     random_weights: str | None = None
+    transcriber: str | None = None
     max_streams: pydantic.PositiveInt | None = None
     max_queue: pydantic.NonNegativeInt = Launch.max_queue
     max_wait: pydantic.NonNegativeFloat | None = Launch.max_wait_s
@@ -84,6 +85,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
             settings=settings,
             encoders=self.encoders,
             log=LogSettings(self.log_level, self.log_format),
+            transcriber=self.transcriber,
         )
 
 
@@ -100,7 +102,7 @@ def serve_replicas(launch: Launch, replicas: int, host: str, port: int, ray_addr
         refuse_haproxy()
         with bind(host, port, launch.settings) as listener:
             port = listener.getsockname()[1]
-        from omnijax.serving.launch import fetch_and_check
+        from omnijax.serving.models import fetch_and_check
 
         fetch_and_check(launch)
     elif launch.voices_dir is None:
@@ -220,7 +222,7 @@ def _drain(timeout_s: float) -> None:
 
 def _with_absolute_paths(launch: Launch) -> Launch:
     """Makes the launch's paths absolute, since a replica may have another working directory."""
-    paths: Any = {name: getattr(launch, name) for name in ("model", "codec", "voices_dir")}
+    paths: Any = {name: getattr(launch, name) for name in ("model", "codec", "voices_dir", "transcriber")}
     for name, path in paths.items():
         if path and (name == "voices_dir" or ("/" in path and os.path.isdir(os.path.expanduser(path)))):
             paths[name] = os.path.abspath(os.path.expanduser(path))

@@ -11,17 +11,16 @@ import ray
 from ray import serve
 from starlette.types import Message, Receive, Scope, Send
 
-from omnijax.api import TextToSpeech
 from omnijax.backend import runtime
 from omnijax.errors import EngineError
 from omnijax.logs import log_to_stderr
-from omnijax.serving.app import app_of
+from omnijax.serving.app import app_of, service_of
+from omnijax.serving.base_service import Served
 from omnijax.serving.cluster.board import POST_EVERY_S
 from omnijax.serving.cluster.loopback import confine_replica
 from omnijax.serving.encoding.runners import usual_encoders
 from omnijax.serving.launch import other_names, prepared, ready_model, start_encoders, with_encoders
 from omnijax.serving.monitor import LocalMonitor
-from omnijax.serving.service import Service
 from omnijax.serving.settings import Launch
 
 logger = logging.getLogger(__name__)
@@ -32,8 +31,8 @@ _BOARD_TIMEOUT_S = 2.0
 class _ReplicaMonitor(LocalMonitor):
     """Answers for all replicas through the board. While that is away, a replica answers for itself."""
 
-    def __init__(self, tts: TextToSpeech, launch: Launch, board: Any, name: str, wanted: int) -> None:
-        super().__init__(tts.engine.load, tts.name, launch.settings.compat.metrics_prefix)
+    def __init__(self, model: Served, launch: Launch, board: Any, name: str, wanted: int) -> None:
+        super().__init__(model.engine.load, model.name, launch.settings.compat.metrics_prefix)
         self._board, self._name, self._wanted = board, name, wanted
 
     async def post(self, drained: bool) -> bool:
@@ -91,10 +90,10 @@ class Replica:
         log_to_stderr(launch.log)
         confine_replica()
         self._resources, name = contextlib.ExitStack(), serve.get_replica_context().replica_id.unique_id
-        tts = ready_model(self._resources.enter_context(prepared(launch)))
-        self._monitor = _ReplicaMonitor(tts, launch, board, name, wanted)
+        model = ready_model(self._resources.enter_context(prepared(launch)))
+        self._monitor = _ReplicaMonitor(model, launch, board, name, wanted)
         admission = start_encoders(with_share_of_encoders(launch, _cards_of_node(), wanted))
-        self._service = Service(tts, other_names(launch, tts), launch.settings, self._monitor, admission)
+        self._service = service_of(model, other_names(launch, model), launch.settings, self._monitor, admission)
         self._routes = app_of(self._service)
         self._deadlines: set[asyncio.Timeout] = set()  # one for each open request
         self._posting: asyncio.Task[None] | None = None
@@ -115,7 +114,7 @@ class Replica:
     async def check_health(self) -> None:
         """Raises if the device is lost. Ray also calls it before any request, which starts the posts to the board."""
         self._posting = self._posting or asyncio.create_task(self._keep_posting())
-        if not self._service.tts.engine.load().healthy:
+        if not self._service.model.engine.load().healthy:
             raise EngineError("the device failed and could not be set up again")
 
     async def _keep_posting(self) -> None:

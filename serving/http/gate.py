@@ -10,10 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnijax import logs
 from omnijax.serving import limits
+from omnijax.serving.base_service import BaseService
 from omnijax.serving.errors import Refusal
 from omnijax.serving.http.sites import is_from_another_site
+from omnijax.serving.http.transcriptions import TRANSCRIPTIONS
 from omnijax.serving.keys import Key, current_key, digest_of
-from omnijax.serving.service import Service
 
 KEY_PROTOCOL = "openai-insecure-api-key."
 """Starts the subprotocol in which a page sends its API key, since a page cannot set a WebSocket's headers."""
@@ -25,7 +26,7 @@ _VOICES, _OUTCOMES = "/v1/audio/voices", "/v1/audio/speech/"
 class Gate:
     """Admits or refuses each request, as ASGI middleware, and puts its id in `scope["request_id"]`."""
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: BaseService) -> None:
         self._app, self._service, self._settings = app, service, service.settings
         self._body_bytes = 0
 
@@ -76,12 +77,14 @@ class Gate:
         if self._service.open_requests >= limits.OPEN_REQUESTS:
             return HTTPException(429, f"the server is busy: {self._service.open_requests} requests are open")
         declared = headers.get("content-length", "")
-        return self._size_refusal(size := int(declared[:20]) if declared.isdecimal() else 0, size)
+        return self._size_refusal(scope, size := int(declared[:20]) if declared.isdecimal() else 0, size)
 
-    def _size_refusal(self, size: int, uncounted: int = 0) -> HTTPException | None:
+    def _size_refusal(self, scope: Scope, size: int, uncounted: int = 0) -> HTTPException | None:
         """Returns an error if a body of `size` bytes, or all open bodies plus `uncounted`, would pass the limit."""
-        if size > limits.BODY_BYTES:
-            return HTTPException(413, f"the body is larger than {limits.BODY_BYTES >> 20} MiB; send a shorter clip")
+        is_upload = self._service.transcriber and scope["path"].endswith(TRANSCRIPTIONS)
+        is_upload = is_upload and Headers(scope=scope).get("content-type", "").startswith("multipart/form-data")
+        if size > (most := limits.UPLOAD_BYTES if is_upload else limits.BODY_BYTES):
+            return HTTPException(413, f"the body is larger than {most >> 20} MiB; send a shorter clip")
         if self._body_bytes + uncounted > limits.ALL_BODIES_BYTES:
             return HTTPException(429, "the server is busy: it holds as many clips as it can")
         return None
@@ -111,7 +114,7 @@ class Gate:
             size, complete = len(message.get("body", b"")), not message.get("more_body")
             received += size
             self._body_bytes += size
-            if refusal := self._size_refusal(received):
+            if refusal := self._size_refusal(scope, received):
                 raise refusal
             return message
 

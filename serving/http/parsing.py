@@ -38,6 +38,10 @@ class _Request(fastapi.Request):
         """Returns the body as `parse_json` reads it."""
         return parse_json(await self.body())
 
+    def form(self, **options: Any) -> Any:
+        """Returns the form. Its fields are held in memory, so it may have only a few."""
+        return super().form(**options | {"max_fields": limits.FORM_FIELDS, "max_files": limits.FORM_FIELDS})
+
 
 class JsonRoute(fastapi.routing.APIRoute):
     """Serves a route whose body is parsed by `parse_json`."""

@@ -1,11 +1,16 @@
 """Sends HTTP replies whose work is done while they are sent, and is dropped when the client hangs up."""
 
 import asyncio
+import json
 import urllib.parse
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 import fastapi
 from starlette.types import Receive, Scope, Send
+
+STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+"""Keep a stream from being stored, and nginx from holding it back."""
 
 _MAX_HEADER_CHARS = 1000
 
@@ -59,6 +64,11 @@ class LiveResponse(fastapi.Response):
         except TimeoutError:
             if not hung_up.expired():
                 raise
+
+
+def event(kind: str, **fields: Any) -> bytes:
+    """Returns a server-sent event, whose data is a JSON object of this type."""
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
 
 
 def header_text(parts: Iterable[str], separator: str = ", ") -> str:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from omnijax.api import TextToSpeech
 from omnijax.backend import progress, runtime
 from omnijax.errors import InputError, OmnijaxError
 from omnijax.logs import log_to_stderr
+from omnijax.serving.base_service import Served
 from omnijax.serving.draining import log_peak_memory
 from omnijax.serving.launch import ready_model
 from omnijax.serving.settings import Launch
@@ -67,8 +67,8 @@ def run(launch: Launch, card: Card, ends: Sequence[socket.socket], load: SharedL
             log_peak_memory()
         os._exit(0)
 
-    def announce(tts: TextToSpeech) -> None:
-        send((tts.name, tts.engine.info))
+    def announce(model: Served) -> None:
+        send((model.name, model.engine.info))
 
     (watcher := threading.Thread(target=end_with_parent, daemon=True)).start()
     try:

@@ -20,7 +20,7 @@ class Hub:
         self._monitor = monitor
         self.count, self.record, self.remember = monitor.count, monitor.record, monitor.remember
         self.metrics_text, self.outcome = monitor.metrics.text, monitor.outcomes.get
-        self.change_streams = monitor.change_streams
+        self.change_streams, self.record_transcription = monitor.change_streams, monitor.record_transcription
         self.get_codes, self.put_codes = codes.get, codes.put
 
     def set_sockets(self, count: int) -> None:
@@ -39,6 +39,9 @@ class WorkerMonitor(Monitor):
 
     def record(self, summary: Summary) -> None:
         self._link.tell("record", summary)
+
+    def record_transcription(self, audio_s: float, elapsed_s: float, key_name: str | None) -> None:
+        self._link.tell("record_transcription", audio_s, elapsed_s, key_name)
 
     def remember(self, request_id: str, outcome: dict[str, Any]) -> None:
         self._link.tell("remember", request_id, outcome)

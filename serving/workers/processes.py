@@ -13,12 +13,12 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from omnijax.api import TextToSpeech
 from omnijax.backend import process, progress, runtime
 from omnijax.engine.client import EngineClient, EngineInfo
 from omnijax.engine.pool import total_load
 from omnijax.errors import OmnijaxError
 from omnijax.serving.address import listen, twin_of
+from omnijax.serving.base_service import Served
 from omnijax.serving.draining import STOPPING, TIDYING_S
 from omnijax.serving.launch import with_encoders
 from omnijax.serving.monitor import LocalMonitor
@@ -59,10 +59,10 @@ class Processes:
         self._hub_ends: list[socket.socket] = []
         self._links: list[Link] = []
 
-    def start_workers_for(self, tts: TextToSpeech, count: int) -> None:
+    def start_workers_for(self, model: Served, count: int) -> None:
         """Starts workers for the engine in this process. They get ready while it compiles."""
         self._wire(1, count)
-        self._start_workers(tts.name, [tts.engine.info], int(runtime.on_gpu()))
+        self._start_workers(model.name, [model.engine.info], int(runtime.on_gpu()))
 
     def host(self, engine: EngineClient) -> None:
         """Lets the workers use the engine in this process, which must be ready."""

@@ -12,20 +12,17 @@ from typing import NamedTuple
 import fastapi
 import jax
 
-from omnijax.api import TextToSpeech
-from omnijax.api.loading import load_prompts
 from omnijax.engine.client import EngineInfo
 from omnijax.engine.pool import EnginePool
 from omnijax.logs import log_to_stderr
-from omnijax.serving.app import app_of
+from omnijax.serving.app import app_of, service_of
 from omnijax.serving.draining import Server
 from omnijax.serving.launch import freeze_gc, other_names, start_encoders
-from omnijax.serving.service import Service
+from omnijax.serving.models import remote_model
 from omnijax.serving.settings import Launch
 from omnijax.serving.workers.hub import WorkerCodeCache, WorkerMonitor
 from omnijax.serving.workers.link import Link
 from omnijax.serving.workers.remote import RemoteEngine, SharedLoad
-from omnijax.voices.store import VoiceStore
 
 _CHECK_S = 0.02
 
@@ -87,10 +84,8 @@ def run(config: WorkerConfig, hub_end: socket.socket, ends: Sequence[socket.sock
 
     links = zip(ends, config.infos, config.loads, strict=True)
     engines = EnginePool([RemoteEngine(end, info, load.read) for end, info, load in links])
-    talker, requests = load_prompts(launch.model, launch.variant, launch.random_weights, engines.info)
-    tts = TextToSpeech(config.name, talker, None, requests, engines)
-    tts.references.cache, tts.speakers.store = WorkerCodeCache(hub), VoiceStore(launch.voices_dir)
-    app = app_of(Service(tts, other_names(launch, tts), launch.settings, WorkerMonitor(hub), admission))
+    model = remote_model(launch, config.name, engines, WorkerCodeCache(hub))
+    app = app_of(service_of(model, other_names(launch, model), launch.settings, WorkerMonitor(hub), admission))
     freeze_gc()
     sys.setswitchinterval(0.001)  # The links' threads should not wait long for the event loop.
     commands.may_listen.wait()
