@@ -124,6 +124,7 @@ def theirs(args: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
     """Times `generate` with PyTorch's fused attention. It keeps token2wav in float32, as it always does."""
     import torch
     import transformers
+
     from omnijax.verification.qwen_omni_pytorch import keep_talkers_mask
 
     transformers.logging.set_verbosity_error()

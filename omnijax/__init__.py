@@ -8,12 +8,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from omnijax import _moved  # noqa: F401 (importing it is enough)
-from omnijax.errors import CheckpointError, DeviceMemoryError, EngineError, InputError, OmnijaxError
+from omnijax.errors import CheckpointError, ContextError, DeviceMemoryError, EngineError, InputError, OmnijaxError
 from omnijax.options import Options
 
 if TYPE_CHECKING:
-    from omnijax.api import Generation, Speech, Talker, TextToSpeech, Transcriber
-    from omnijax.api.chat import Chat, Reply
+    from omnijax.api import Chat, Generation, Reply, Speech, Talker, TextToSpeech, Transcriber
     from omnijax.api.chat_loading import load_chat
     from omnijax.api.loading import load, load_codec, load_talker, load_transcriber
     from omnijax.engine.codec import Codec
@@ -23,6 +22,7 @@ __all__ = [
     "Chat",
     "CheckpointError",
     "Codec",
+    "ContextError",
     "DeviceMemoryError",
     "EngineError",
     "Generation",
@@ -45,10 +45,10 @@ __all__ = [
 
 # Imported on first use, so that `omnijax --help` does not wait for JAX.
 _HOMES = {
-    "Chat": "api.chat",
+    "Chat": "api",
     "Codec": "engine.codec",
     "Generation": "api",
-    "Reply": "api.chat",
+    "Reply": "api",
     "Speech": "api",
     "Talker": "api",
     "TextToSpeech": "api",

@@ -11,13 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 
-from omnijax.api import TextToSpeech, Transcriber
+from omnijax.api import Chat, TextToSpeech, Transcriber
 from omnijax.errors import InputError
 from omnijax.serving.base_service import BaseService, Served
+from omnijax.serving.chat_service import ChatService
 from omnijax.serving.description import describe
 from omnijax.serving.encoding.admission import Admission
 from omnijax.serving.errors import EXPECTED_ERRORS
-from omnijax.serving.http import batch, speech, transcriptions, voices
+from omnijax.serving.http import batch, chat, speech, transcriptions, voices
 from omnijax.serving.http.gate import Gate
 from omnijax.serving.http.parsing import JsonRoute
 from omnijax.serving.http.sites import origins
@@ -29,12 +30,13 @@ from omnijax.serving.sockets.text import TextSession
 from omnijax.serving.starting import HEALTH, LIVENESS
 
 _PAGES = {path.name: path for path in (Path(__file__).parent / "playground").iterdir()}
+_SPEECH_PATHS = ("/v1/audio/speech{rest:path}", "/v1/audio/voices{rest:path}", "/v1/realtime")
 _PAGE_POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
 _ERROR: dict[int | str, dict[str, Any]] = {"4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}}
 
 
 def create_app(
-    tts: TextToSpeech | Transcriber, other_names: tuple[str, ...] = (), settings: ServerSettings | None = None
+    tts: TextToSpeech | Transcriber | Chat, other_names: tuple[str, ...] = (), settings: ServerSettings | None = None
 ) -> fastapi.FastAPI:
     """Returns an ASGI application that serves `tts`, which requests may also call by `other_names`."""
     return app_of(service_of(tts, other_names, settings or ServerSettings()))
@@ -50,6 +52,8 @@ def service_of(
     """Returns the service for a model of this kind."""
     if isinstance(model, TextToSpeech):
         return Service(model, other_names, settings, monitor, admission)
+    if isinstance(model, Chat):
+        return ChatService(model, other_names, settings, monitor, admission)
     assert isinstance(model, Transcriber)
     return BaseService(model, other_names, settings, monitor, model)
 
@@ -72,8 +76,16 @@ def app_of(service: BaseService) -> fastapi.FastAPI:
     if isinstance(service, Service):
         for add_speech_routes in (speech.add_routes, batch.add_routes, voices.add_routes, _add_sockets):
             add_speech_routes(app, service)
+        _refuse(app, (chat.ROUTE,), f"{service.model.name} does not chat; send a text to POST /v1/audio/speech")
+    elif isinstance(service, ChatService):
+        chat.add_routes(app, service)
+        advice = f'send messages to POST {chat.ROUTE}, with "modalities": ["text", "audio"] for speech'
+        _refuse(app, _SPEECH_PATHS, f"{service.model.name} answers messages in its own voices; {advice}")
     else:
-        _refuse_speech(app, service)
+        advice = f"send a clip to POST {transcriptions.TRANSCRIPTIONS}"
+        other = "or serve a model that speaks, with this one as its --transcriber"
+        _refuse(app, _SPEECH_PATHS, f"{service.model.name} does not speak; {advice}, {other}")
+        _refuse(app, (chat.ROUTE,), f"{service.model.name} does not chat; {advice}")
     for add_routes in (transcriptions.add_routes, _add_status, _add_pages):
         add_routes(app, service)
     describe(app, service)
@@ -90,15 +102,13 @@ def _add_sockets(app: fastapi.FastAPI, service: Service) -> None:
         await RealtimeSession(service, socket).run()
 
 
-def _refuse_speech(app: fastapi.FastAPI, service: BaseService) -> None:
-    async def refuse(connection: HTTPConnection) -> None:
-        raise InputError(
-            f"{service.model.name} does not speak; send a clip to POST {transcriptions.TRANSCRIPTIONS}, "
-            "or serve a model that speaks, with this one as its --transcriber",
-            "model",
-        )
+def _refuse(app: fastapi.FastAPI, paths: tuple[str, ...], message: str) -> None:
+    """Answers what no earlier route takes at these paths with an error that says where to go instead."""
 
-    for path in ("/v1/audio/speech{rest:path}", "/v1/audio/voices{rest:path}", "/v1/realtime"):
+    async def refuse(connection: HTTPConnection) -> None:
+        raise InputError(message, "model")
+
+    for path in paths:
         app.add_api_route(path, refuse, methods=["GET", "POST", "DELETE"], include_in_schema=False)
         app.add_api_websocket_route(path, refuse)
 
@@ -111,6 +121,8 @@ def _add_status(app: fastapi.FastAPI, service: BaseService) -> None:
     if isinstance(service, Service):
         model |= vars(service.tts.layout) | {"follows_voices": service.tts.follows_voices}
         model |= {"transcriber": ears and ears.name}
+    if isinstance(service, ChatService):
+        model |= {"chats": True, "sample_rate": service.chat.sample_rate, "channels": 1}
 
     @app.get(HEALTH)
     async def health() -> JSONResponse:

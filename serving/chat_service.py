@@ -1,15 +1,15 @@
 """What the routes that chat share: the model, the encoders of speech, and the threads that prepare prompts."""
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from omnijax.serving.base_service import BaseService
-
 from omnijax.api.chat import Chat
 from omnijax.errors import InputError
+from omnijax.serving.base_service import BaseService
 from omnijax.serving.chat_jobs import ChatJob
 from omnijax.serving.chat_schema import OPENAI_CHAT_MODELS
 from omnijax.serving.encoding.admission import Admission
@@ -31,7 +31,7 @@ class ChatService(BaseService):
         monitor: Monitor | None = None,
         admission: Admission | None = None,
     ) -> None:
-        super().__init__(chat, (*other_names, *OPENAI_CHAT_MODELS), settings, monitor)
+        super().__init__(chat, (*other_names, *OPENAI_CHAT_MODELS), settings, monitor, chat.transcriber)
         self.chat, self.admission = chat, admission or Admission(start_runners(0))
         self.clips, self.texts = ClipPool(), ThreadPool(2, "omnijax-texts")
 
@@ -50,6 +50,10 @@ class ChatService(BaseService):
         """
         arrived, abandoned = arrived or time.monotonic(), threading.Event()
         options = self.chat.turns.options({"speech_system": True, **given})
+        most = min(options.max_pixels or math.inf, self.chat.prompts.served_pixels)
+        options = options.updated(
+            {"max_pixels": most, "min_pixels": options.min_pixels and min(options.min_pixels, most)}
+        )
         self.chat.engine.load().check_room(streamed=streamed)
         make = functools.partial(self.chat.turns.turn, streamed=streamed, fetch=self._fetch, abandoned=abandoned)
         release = await self.take_stream(current_key.get())

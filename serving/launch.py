@@ -51,7 +51,7 @@ def ready_model(launch: Launch, on_loaded: Callable[[Served], None] | None = Non
     if on_loaded:
         on_loaded(model)
     engine.warm_up()
-    if engine.info.audio:
+    if engine.makes_sound:
         engine.admit_by_pace()
         logger.info("Streams that can play at once without gaps: about %d", engine.load().capacity)
     freeze_gc()

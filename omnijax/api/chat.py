@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from omnijax.api.transcriber import Transcriber
 from omnijax.audio.reading import to_float
 from omnijax.audio.writing import Layout, writing_file
 from omnijax.chat.model import VOCODER, ChatModel, ChatPrompts, DecodeClip
@@ -69,10 +70,17 @@ class Chat:
     `model` has no weights where the engine is in another process.
     """
 
-    def __init__(self, name: str, model: ChatModel, prompts: ChatPrompts, engine: EngineClient) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: ChatModel,
+        prompts: ChatPrompts,
+        engine: EngineClient,
+        transcriber: Transcriber | None = None,
+    ) -> None:
         self.name, self.model, self.prompts, self.engine = name, model, prompts, engine
         self.turns, self.voices, self.sample_rate = TurnMaker(prompts, engine), prompts.voices, prompts.sample_rate
-        self._has_warned = False
+        self.transcriber, self._has_warned = transcriber, False
 
     def reply(
         self,

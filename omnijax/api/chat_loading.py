@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from jax.typing import DTypeLike
 
@@ -22,7 +23,6 @@ from omnijax.errors import InputError
 from omnijax.families.random_models import random_chat
 from omnijax.families.registry import checked_table
 from omnijax.families.sources import Source, open_part
-from omnijax.pallas_kernels.dispatch import why_no_kernels
 
 
 def load_chat(
@@ -33,6 +33,7 @@ def load_chat(
     max_streams: int | None = None,
     for_server: bool = False,
     random_weights: bool = False,
+    transcriber: Source | None = None,
 ) -> Chat:
     """Loads a model that chats. Programs compile as they are first used, and stay in a cache on disk.
 
@@ -44,11 +45,13 @@ def load_chat(
         for_server: Raises that 32 to 256, and has the device round streamed audio to 16 bits. `warm_up` then
             captures the steps as CUDA graphs, and nothing else in the process may use the GPU while it does.
         random_weights: Downloads nothing, and makes random weights at the sizes of the alias `model`, for timing.
+        transcriber: A model for the same engine to run, as `load_transcriber` takes it, for a server's transcriptions.
     """
     dtype = runtime.resolve_dtype(dtype)
     if quantize not in (None, "int8"):
         raise InputError(f"for a model that chats, quantize must be int8, not {quantize!r}", "quantize")
     with _opened(model, random_weights) as (files, table):
+        ears = loading._transcriber_beside(transcriber, dtype, for_server, random_weights=random_weights)
         table = int8_table(table, table.abstract(dtype).int8_paths) if quantize else table
         shapes = (abstract := table.abstract(dtype)).pipeline(for_server)
         streams = loading._streams(max_streams, loading._default_streams(shapes, for_server))
@@ -61,9 +64,10 @@ def load_chat(
     if not (gpu or quantize or is_small(shapes)):
         loaded.prepare_for_cpu()
         runtime.release_host_memory()
-    graphs = for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
-    engine = LocalEngine(loaded.pipeline(for_server), plan, graphs=graphs)
-    return Chat(loading._served_name(model), loaded, prompts, engine)
+    engine = LocalEngine(loaded.pipeline(for_server), plan, graphs=loading._uses_graphs(for_server))
+    if ears:
+        engine.take_over(cast(LocalEngine, ears.engine))
+    return Chat(loading._served_name(model), loaded, prompts, engine, ears)
 
 
 def remote_chat(model: Source, random_weights: bool, engine: EngineClient) -> Chat:

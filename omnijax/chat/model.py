@@ -68,6 +68,7 @@ class ChatPrompts(abc.ABC):
     sample_rate: int
     speech_system: str  # the system message that speech needs
     defaults: ChatOptions
+    served_pixels: int  # the most that a server lets a picture keep, so that its encoder has been compiled
 
     @abc.abstractmethod
     def open_media(self, part: MediaPart, options: ChatOptions) -> Sequence[Medium]:

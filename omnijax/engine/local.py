@@ -7,7 +7,7 @@ from omnijax.engine.client import EngineClient, EngineInfo, Handle, Load
 from omnijax.engine.device import Device
 from omnijax.engine.loop import Loop
 from omnijax.engine.pipeline import Pipeline
-from omnijax.engine.plan import Plan, context_rows
+from omnijax.engine.plan import Plan, TransformPlan, context_rows
 from omnijax.engine.request import Request, Sink
 from omnijax.models.interfaces import CodecFormat
 
@@ -30,6 +30,11 @@ class LocalEngine(EngineClient):
     def take_over(self, other: "LocalEngine") -> None:
         """Runs another model's chains after its own, so that one client reaches both. No stage's name may recur."""
         self.loops += other.loops
+
+    @property
+    def makes_sound(self) -> bool:
+        """Tells whether the first chain's output is played, so that it has a pace to keep."""
+        return any(isinstance(plan, TransformPlan) and plan.item_s for plan in self.loops[0].device.plan.values())
 
     def load(self) -> Load:
         load = self.loops[0].load()

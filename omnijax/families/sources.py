@@ -23,6 +23,7 @@ ALIASES = {"demo": str(Path(__file__).absolute().parent.parent / "demo"), **HUB_
 _USES = {
     "talker": "it speaks, with `omnijax say` or omnijax.load",
     "transcriber": "it listens, with `omnijax transcribe` or omnijax.load_transcriber",
+    "chat": "it answers messages, with `omnijax chat` or omnijax.load_chat",
 }
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -63,8 +64,8 @@ def open_part(source: Source, role: str, *, every_file: bool = False) -> Checkpo
     return part_of(open_source(source, every_file=every_file, check=check), role, source)
 
 
-def is_transcriber(source: Source) -> bool:
-    """Tells whether `source` is a transcriber. Of a model on the hub, only config.json is downloaded."""
+def roles_of(source: Source) -> list[str]:
+    """Returns the roles of the checkpoints in `source`. Of a model on the hub, only config.json is downloaded."""
 
     class FoundError(Exception):
         pass
@@ -73,9 +74,9 @@ def is_transcriber(source: Source) -> bool:
         raise FoundError(family_of(config).role)
 
     try:
-        return "transcriber" in open_source(source, check=stop_at)
+        return list(open_source(source, check=stop_at))
     except FoundError as found:
-        return found.args == ("transcriber",)
+        return list(found.args)
 
 
 def open_model(source: Source, codec: Source | None = None, *, every_file: bool = False) -> dict[str, Checkpoint]:
@@ -98,7 +99,7 @@ def with_codec(
 
 
 def part_of(parts: dict[str, Checkpoint], role: str, source: Source) -> Checkpoint:
-    """Returns the checkpoint of `role`: "talker", "codec" or "transcriber". Raises if `source` has none."""
+    """Returns the checkpoint of `role`: "talker", "codec", "transcriber" or "chat". Raises if `source` has none."""
     _check_role(list(parts), role, source)
     return parts[role]
 
@@ -106,7 +107,8 @@ def part_of(parts: dict[str, Checkpoint], role: str, source: Source) -> Checkpoi
 def _check_role(roles: list[str], role: str, source: Source) -> None:
     if role not in roles:
         use = next((f"; {_USES[own]}" for own in roles if own in _USES and role in _USES), "")
-        raise CheckpointError(f"{os.fspath(source)} is a {' and '.join(roles)}, and a {role} is needed here{use}")
+        own, needed = (" and ".join(each).replace("chat", "chat model") for each in (roles, [role]))
+        raise CheckpointError(f"{os.fspath(source)} is a {own}, and a {needed} is needed here{use}")
 
 
 def named_codec(talker: Checkpoint) -> Source:

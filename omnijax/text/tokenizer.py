@@ -77,7 +77,7 @@ class Tokenizer:
         """
         if token in self._added:
             return b"" if token in self._controls else self._added[token].encode()
-        return self._spellings.get(token, "").translate(_BYTES).encode("latin-1", "replace")
+        return spelt_bytes(self._spellings.get(token, ""))
 
     @functools.cached_property
     def _spellings(self) -> dict[int, str]:
@@ -137,6 +137,11 @@ class SentencePieceTokenizer:
 
 
 AnyTokenizer = Tokenizer | SentencePieceTokenizer
+
+
+def spelt_bytes(spelling: str) -> bytes:
+    """Returns the bytes that a byte-level vocabulary spells in this way."""
+    return spelling.translate(_BYTES).encode("latin-1", "replace")
 
 
 def open_tokenizer(path: Path) -> AnyTokenizer:

@@ -28,6 +28,7 @@ from omnijax.options import Options
 from omnijax.text.tokenizer import Tokenizer
 from omnijax.verification import ours, pytorch
 from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, peak_error, unequal_rows, worst_row_error
+from omnijax.verification.qwen_omni import omni_checks
 from omnijax.verification.whisper import whisper_checks
 
 _OWN_CODE = "the checkpoint's code"
@@ -97,6 +98,9 @@ def compare(
 
         if "transcriber" in parts:
             yield from whisper_checks(model, folder("transcriber"), dtype, bound)
+            return
+        if "chat" in parts:
+            yield from omni_checks(model, parts["chat"], folder("chat"), dtype, bound)
             return
         is_mimi = parts["codec"].config.get("model_type") == "mimi"
         codec_folder = folder("codec") if is_mimi or not skip_reason("codec") else None

@@ -16,8 +16,10 @@ from omnijax.serving.chat_schema import ChatRequest
 from omnijax.serving.chat_service import ChatService
 from omnijax.serving.encoding.encoder import Recipe
 from omnijax.serving.http.chat_replies import Completion, ModalCompletion, Sound, as_events
-from omnijax.serving.http.replies import LiveResponse, Outlet, header_text
+from omnijax.serving.http.replies import STREAM_HEADERS, LiveResponse, Outlet, header_text
 from omnijax.serving.keys import current_key
+
+ROUTE = "/v1/chat/completions"
 
 _REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"description": "A chat.completion", "content": {"application/json": {}, "text/event-stream": {}}}
@@ -28,7 +30,7 @@ _DONE = b"data: [DONE]\n\n"
 def add_routes(app: fastapi.FastAPI, service: ChatService) -> None:
     """Adds the chat route, and the one that lists the voices."""
 
-    @app.post("/v1/chat/completions", response_class=fastapi.Response, responses=_REPLIES)
+    @app.post(ROUTE, response_class=fastapi.Response, responses=_REPLIES)
     async def completions(body: ChatRequest, request: fastapi.Request) -> fastapi.Response:
         """Answers `messages` in text, and with the modality "audio" in speech too. pcm16 is mono at 24 kHz.
 
@@ -83,8 +85,7 @@ async def _sound(service: ChatService, body: ChatRequest) -> Sound:
 async def _send_stream(
     service: ChatService, job: ChatJob, reply: Completion, sound: Sound | None, outlet: Outlet, *, with_usage: bool
 ) -> None:
-    # The last keeps nginx from holding the stream back.
-    outlet.headers |= {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    outlet.headers |= {"Content-Type": "text/event-stream", **STREAM_HEADERS}
     opening = reply.opening()  # It waits for the first event, so that a refusal still gets its status.
     try:
         async for event in job:

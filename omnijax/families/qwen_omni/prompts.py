@@ -13,7 +13,9 @@ from omnijax.convert.checkpoint import Checkpoint
 from omnijax.engine.request import GeneratorInput, TransformInput
 from omnijax.errors import CheckpointError
 from omnijax.families.qwen_omni.layout import Layout
+from omnijax.families.qwen_omni.media import MediaReader
 from omnijax.families.qwen_omni.speakers import Speaker, read_speakers
+from omnijax.families.qwen_omni.vision import SERVED_CELLS, vision_config
 from omnijax.families.qwen_omni.vocoder import vocoder_input
 from omnijax.text.tokenizer import Tokenizer
 
@@ -37,19 +39,15 @@ class OmniPrompts(ChatPrompts):
     defaults = ChatOptions(talker_temperature=0.9, talker_top_p=0.8, talker_top_k=40, talker_repetition_penalty=1.05)
 
     def __init__(self, config: "OmniConfig", files: Checkpoint, context_rows: int) -> None:
-        self._config, self._files, self._context_rows = config, files, min(context_rows, config.max_rows)
+        self._config, self._context_rows = config, min(context_rows, config.max_rows)
         self.tokenizer, self.end_token = Tokenizer(files.tokenizer_file()), config.markup.turn_end
         if self.tokenizer.size > config.thinker.vocab_size:
             raise CheckpointError(f"{files.name}: the tokenizer has more ids than the thinker's table has rows")
         self._speakers = _speakers(config, files)
         self.voices = tuple(sorted(self._speakers, key=lambda name: name != _VOICES[0]))
         self.sample_rate = config.token2wav.sample_rate if config.token2wav else 0
-
-    @functools.cached_property
-    def _reader(self) -> Any:
-        from omnijax.families.qwen_omni.media import MediaReader
-
-        return MediaReader.of(self._files)
+        self._reader = MediaReader.of(files)
+        self.served_pixels = SERVED_CELLS * vision_config(files.config).cell ** 2
 
     def open_media(self, part: MediaPart, options: ChatOptions) -> Sequence[Medium]:
         reader, pixels = self._reader, {"min_pixels": options.min_pixels, "max_pixels": options.max_pixels}
@@ -57,9 +55,7 @@ class OmniPrompts(ChatPrompts):
             return [reader.audio(part.source, part.where)]
         if part.kind == "image":
             if part.detail == "low":
-                pixels["max_pixels"] = max(
-                    min(options.max_pixels or 2**31, _LOW_DETAIL_PIXELS), options.min_pixels or 0
-                )
+                pixels["max_pixels"] = min(options.max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
             return [reader.image(part.source, part.where, **pixels)]
         video = reader.video(part.source, part.where, fps=options.fps, max_tokens=self._context_rows * 3 // 4, **pixels)
         if part.sound is not None:

@@ -23,10 +23,11 @@ from omnijax.pallas_kernels import Segments, Spans, rope_angles, rotate, span_at
 from omnijax.pallas_kernels.dispatch import runs_on_a_cpu
 
 VISION = "vision"
+SERVED_CELLS = 2048  # of the largest picture that a GPU compiles for in advance
 CHANNELS = 3
 
 _SOURCE = "thinker.visual"
-_GPU_CELLS, _CPU_CELLS = (64, 256, 512, 768, 1280, 2048), (64, 256)
+_GPU_CELLS, _CPU_CELLS = (64, 256, 512, 768, 1280, SERVED_CELLS), (64, 256)
 _FFN_ALIGNMENT = 64  # cuBLAS is several times slower on the published width, 3420.
 _NOTES = 1 + 2 * CHANNELS  # words after a cell's pixels: the cells in a row, and each channel's mean and deviation
 

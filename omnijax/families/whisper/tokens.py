@@ -10,14 +10,11 @@ from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
 from omnijax.errors import CheckpointError
 from omnijax.families.whisper.model import WhisperConfig
-from omnijax.text.tokenizer import compile_tokenizer
+from omnijax.text.tokenizer import compile_tokenizer, spelt_bytes
 
 _LANGUAGE = re.compile(r"<\|([a-z]{2,3})\|>")
 _DEFINITIONS = ("tokenizer.json", "vocab.json")
 _ENGLISH_END = 50256  # in the vocabulary of the models for English alone
-# A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {256 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +73,7 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         """Returns the UTF-8 that a text token stands for, which may be part of a character."""
-        return self._spellings.get(token, "").translate(_BYTES).encode("latin-1", "replace")
+        return spelt_bytes(self._spellings.get(token, ""))
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Returns the text of some text tokens."""
