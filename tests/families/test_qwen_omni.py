@@ -142,7 +142,8 @@ def test_a_seed_fixes_a_sampled_reply_whatever_runs_beside_it(chat):
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         first, other, _ = pool.map(run, (1, 2, 3))
-    assert (again := run(1)).text == first.text != other.text
+    again = run(1)
+    assert again.text == first.text != other.text
     np.testing.assert_array_equal(again.audio, first.audio)
 
 
