@@ -8,20 +8,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from omnijax import _moved  # noqa: F401 (importing it is enough)
-from omnijax.errors import CheckpointError, DeviceMemoryError, EngineError, InputError, OmnijaxError
+from omnijax.errors import CheckpointError, ContextError, DeviceMemoryError, EngineError, InputError, OmnijaxError
 from omnijax.options import Options
 
 if TYPE_CHECKING:
-    from omnijax.api import Generation, Speech, Talker, TextToSpeech
-    from omnijax.api.chat import Chat, Reply
+    from omnijax.api import Chat, Generation, Reply, Speech, Talker, TextToSpeech, Transcriber
     from omnijax.api.chat_loading import load_chat
-    from omnijax.api.loading import load, load_codec, load_talker
+    from omnijax.api.loading import load, load_codec, load_talker, load_transcriber
     from omnijax.engine.codec import Codec
+    from omnijax.listening.transcript import Transcript, Word
 
 __all__ = [
     "Chat",
     "CheckpointError",
     "Codec",
+    "ContextError",
     "DeviceMemoryError",
     "EngineError",
     "Generation",
@@ -32,25 +33,33 @@ __all__ = [
     "Speech",
     "Talker",
     "TextToSpeech",
+    "Transcriber",
+    "Transcript",
+    "Word",
     "load",
     "load_chat",
     "load_codec",
     "load_talker",
+    "load_transcriber",
 ]
 
 # Imported on first use, so that `omnijax --help` does not wait for JAX.
 _HOMES = {
-    "Chat": "api.chat",
+    "Chat": "api",
     "Codec": "engine.codec",
     "Generation": "api",
-    "Reply": "api.chat",
+    "Reply": "api",
     "Speech": "api",
     "Talker": "api",
     "TextToSpeech": "api",
+    "Transcriber": "api",
+    "Transcript": "listening.transcript",
+    "Word": "listening.transcript",
     "load": "api.loading",
     "load_chat": "api.chat_loading",
     "load_codec": "api.loading",
     "load_talker": "api.loading",
+    "load_transcriber": "api.loading",
 }
 
 

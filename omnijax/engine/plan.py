@@ -158,14 +158,15 @@ def make_plan(pipeline: Pipeline, free_bytes: int, *, max_streams: int, gpu: boo
     fixed = weights + max(weights // 8, min(weights // 4, _LARGE_MODELS_TEMPORARIES) * gpu) + side_slots * side_slot
     transforms = [stage for stage in stages if isinstance(stage, TransformStage)]
     call_room = (free_bytes - weights) // _CALLS_SHARE
-    for stage in transforms:  # Every shape has temporary memory of its own.
-        fixed += stage.item_bytes * sum(_item_buckets(stage, max_streams, call_room, gpu=gpu))
+    for each in transforms:  # Every shape has temporary memory of its own.
+        fixed += each.item_bytes * sum(_item_buckets(each, max_streams, call_room, gpu=gpu))
     frame_s = max((stage.item_s for stage in transforms), default=0) or _TYPICAL_FRAME_S
     typical_pages = max(round(TYPICAL_PAGES * _TYPICAL_FRAME_S / frame_s), TYPICAL_PAGES)
     slot = _state_bytes(batched, slots=1, pages=0) * 9 // 8
+    generators = [stage for stage in stages if isinstance(stage, GeneratorStage)]
+    slot += sum(stage.segment_bytes for stage in generators) * (len(_GPU_ROW_BUCKETS) + 1 if gpu else 1)
     typical_slot = slot + typical_pages * page
 
-    generators = [stage for stage in stages if isinstance(stage, GeneratorStage)]
     wanted_context = pages_for(max(min(x.max_rows, x.context_limit or MAX_CONTEXT_ROWS) for x in generators))
     least_slots = max_streams if exact else 1
     needed = fixed + least_slots * typical_slot + min(wanted_context, _MIN_CONTEXT_PAGES) * page
