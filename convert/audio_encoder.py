@@ -42,7 +42,7 @@ def audio_encoder_rules(c: AudioEncoderConfig, source: str, target: str) -> Rule
     width = c.transformer.width
     rules: Rules = {f"{target}.positions": tensor(f"{source}.embed_positions.weight", c.rows, width)}
     for path, name, inputs in (("first", "conv1", c.mel.bins), ("second", "conv2", width)):
-        rules[f"{target}.{path}.weight"] = Part({f"{source}.{name}.weight": (width, inputs, TAPS)}, _taps_side_by_side)
+        rules[f"{target}.{path}.weight"] = Part({f"{source}.{name}.weight": (width, inputs, TAPS)}, taps_side_by_side)
         rules[f"{target}.{path}.bias"] = tensor(f"{source}.{name}.bias", width)
     return rules | stack_rules(c.transformer, source, f"{target}.transformer")
 
@@ -85,5 +85,6 @@ def projections(attention: str, letters: str, width: int) -> dict[str, Part]:
     }
 
 
-def _taps_side_by_side(kernel: np.ndarray) -> np.ndarray:
+def taps_side_by_side(kernel: np.ndarray) -> np.ndarray:
+    """Reshapes a convolution's weight from [out, in, taps] to [out, taps * in]."""
     return kernel.swapaxes(1, 2).reshape(len(kernel), -1)

@@ -27,6 +27,7 @@ from omnijax.serving.service import Service
 from omnijax.serving.settings import ServerSettings
 from omnijax.serving.sockets.realtime import RealtimeSession
 from omnijax.serving.sockets.text import TextSession
+from omnijax.serving.sockets.voice_chat.session import VoiceChatSession
 from omnijax.serving.starting import HEALTH, LIVENESS
 
 _PAGES = {path.name: path for path in (Path(__file__).parent / "playground").iterdir()}
@@ -79,6 +80,7 @@ def app_of(service: BaseService) -> fastapi.FastAPI:
         _refuse(app, (chat.ROUTE,), f"{service.model.name} does not chat; send a text to POST /v1/audio/speech")
     elif isinstance(service, ChatService):
         chat.add_routes(app, service)
+        _add_voice_chat(app, service)
         advice = f'send messages to POST {chat.ROUTE}, with "modalities": ["text", "audio"] for speech'
         _refuse(app, _SPEECH_PATHS, f"{service.model.name} answers messages in its own voices; {advice}")
     else:
@@ -100,6 +102,12 @@ def _add_sockets(app: fastapi.FastAPI, service: Service) -> None:
     @app.websocket("/v1/realtime")
     async def realtime(socket: fastapi.WebSocket) -> None:
         await RealtimeSession(service, socket).run()
+
+
+def _add_voice_chat(app: fastapi.FastAPI, service: ChatService) -> None:
+    @app.websocket("/v1/realtime")
+    async def realtime(socket: fastapi.WebSocket) -> None:
+        await VoiceChatSession(service, socket).run()
 
 
 def _refuse(app: fastapi.FastAPI, paths: tuple[str, ...], message: str) -> None:
@@ -175,6 +183,8 @@ def _add_pages(app: fastapi.FastAPI, service: BaseService) -> None:
 
     @app.get("/", include_in_schema=False)
     async def playground() -> FileResponse:
+        if isinstance(service, ChatService):
+            return await page("chat.html")
         return await page("index.html" if isinstance(service, Service) else "docs.html")
 
     @app.get("/docs", include_in_schema=False)

@@ -50,9 +50,14 @@ class AudioEncoder(nnx.Module):
         """Encodes samples [windows, window samples] to float32 [windows, rows, width]."""
         return self.transformer.whole(self.convolve(self.config.mel(samples)) + self.positions[...])[0]
 
-    def convolve(self, features: jax.Array) -> jax.Array:
-        """Turns features [clips, frames, bins] into rows [clips, half the frames, width], which lack positions."""
+    def convolve(self, features: jax.Array, frames: jax.Array | None = None) -> jax.Array:
+        """Turns features [clips, frames, bins] into rows [clips, half the frames, width], which lack positions.
+
+        With `frames`, only so many of each clip's are real, and the rest must be zeros.
+        """
         hidden = jax.nn.gelu(self.first(_taps(features, 1), jnp.float32), approximate=False)
+        if frames is not None:
+            hidden = jnp.where(jnp.arange(hidden.shape[1])[:, None] < frames[:, None, None], hidden, 0)
         return jax.nn.gelu(self.second(_taps(hidden, STRIDE), jnp.float32), approximate=False)
 
 

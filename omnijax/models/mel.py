@@ -24,6 +24,14 @@ class LogMel:
         logs = self.log_power(samples)
         return self.scaled(logs, floor=logs.max(axis=(1, 2), keepdims=True) - _RANGE)
 
+    def of_clip(self, samples: np.ndarray) -> np.ndarray:
+        """Returns the features [frames, bins] of one clip of any length, on the host. Silence follows the clip."""
+        padded = np.pad(np.pad(samples, (0, 2 * self.fft)), (self.fft // 2, 0), mode="reflect")
+        framed = np.lib.stride_tricks.sliding_window_view(padded, self.fft)[:: self.hop]
+        power = np.abs(np.fft.rfft(framed * np.hanning(self.fft + 1)[:-1].astype(np.float32))) ** 2
+        logs = np.log10(np.maximum(power @ self._filters(), 1e-10))
+        return ((np.maximum(logs, logs.max() - _RANGE) + 4) / 4)[: -(-len(samples) // self.hop)]
+
     def log_power(self, samples: jax.Array) -> jax.Array:
         """Returns log10 of the power in each frame's bins. A clip is mirrored at both ends."""
         frames, hops = samples.shape[1] // self.hop, -(-self.fft // self.hop)

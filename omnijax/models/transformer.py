@@ -14,6 +14,7 @@ from omnijax.pallas_kernels import (
     HeadNorms,
     Packing,
     Segments,
+    Spans,
     dense_attention,
     frame_attention,
     frame_cache,
@@ -24,6 +25,7 @@ from omnijax.pallas_kernels import (
     ring_attention,
     ring_cache,
     rope_angles,
+    span_attention,
 )
 from omnijax.pallas_kernels.activations import ACTIVATIONS
 from omnijax.pallas_kernels.dispatch import choose, current_implementation, linear_rows
@@ -234,6 +236,16 @@ class Transformer(nnx.Module):
 
         hidden, notes = self._run(x.reshape(-1, x.shape[-1]), notes, attend, consult=consult)
         return hidden.reshape(x.shape), notes
+
+    def ragged(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        """Runs whole sequences as `whole` does, but only the first `lengths` rows of each are attended to."""
+        rows, first = x.shape[1], x.shape[1] * jnp.arange(len(x))
+        spans = Spans(jnp.repeat(first, rows), jnp.repeat(first + lengths, rows))
+
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array, cache: None, _: jax.Array) -> tuple[Any, Any]:
+            return span_attention(jnp.stack([query, key, value], axis=2), spans, reach=rows), cache
+
+        return self._run(x.reshape(-1, x.shape[-1]), None, attend)[0].reshape(x.shape)
 
     def _angles(self, packing: Packing) -> tuple[jax.Array, jax.Array] | None:
         if not self.config.rope_base:

@@ -17,11 +17,10 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.table import NameTable, Part, Shape, tensor
 from omnijax.engine.pipeline import Chunking, TransformStage
 from omnijax.engine.plan import TransformPlan
-from omnijax.models.audio_encoder import STRIDE, AudioEncoder, AudioEncoderConfig, _taps
+from omnijax.models.audio_encoder import STRIDE, AudioEncoder, AudioEncoderConfig
 from omnijax.models.layers import Init, Linear, Norm
 from omnijax.models.mel import LogMel
-from omnijax.models.transformer import Transformer
-from omnijax.pallas_kernels import Segments, Spans, span_attention
+from omnijax.pallas_kernels import Segments
 
 HEARING = "hearing"
 CHUNKS_A_CALL = (2, 8)
@@ -48,7 +47,7 @@ class HearingConfig:
 
     def items(self, samples: np.ndarray) -> np.ndarray:
         """Returns the stage's items for a mono clip at the features' rate."""
-        features = _of_clip(self.encoder.mel, samples)
+        features = self.encoder.mel.of_clip(samples)
         marked = np.pad(features, ((0, 0), (0, 1)), constant_values=1)
         padded = np.pad(marked, ((0, -len(marked) % self.chunk_frames), (0, 0)))
         return padded.reshape(-1, self.chunk_frames, padded.shape[1])
@@ -72,8 +71,8 @@ class Hearing(TransformStage):
 
     def step(self, state: State, items: jax.Array, segments: Segments) -> tuple[State, jax.Array]:
         encoder, frames = self.encoder, items[:, :, -1].sum(axis=1).astype(jnp.int32)
-        x = _convolve(encoder, items[:, :, :-1], frames) + encoder.positions[...]
-        x = _ragged(encoder.transformer, x, -(-frames // STRIDE))
+        x = encoder.convolve(items[:, :, :-1], frames) + encoder.positions[...]
+        x = encoder.transformer.ragged(x, -(-frames // STRIDE))
         pooled = self.norm(x.reshape(-1, _POOLED, x.shape[2]).mean(axis=1))
         return state, self.out(pooled, jnp.float32).reshape(len(x), x.shape[1] // _POOLED, -1)
 
@@ -110,29 +109,3 @@ def hearing_table(settings: ConfigFile, stored: Container[str] = ()) -> NameTabl
 def _sinusoids(rows: int, width: int) -> np.ndarray:
     angles = np.outer(np.arange(rows), 10000 ** -np.linspace(0, 1, width // 2))
     return np.hstack([np.sin(angles), np.cos(angles)])
-
-
-def _of_clip(self: LogMel, samples: np.ndarray) -> np.ndarray:
-    """Returns the features [frames, bins] of one clip of any length, on the host. Silence follows the clip."""
-    padded = np.pad(np.pad(samples, (0, 2 * self.fft)), (self.fft // 2, 0), mode="reflect")
-    framed = np.lib.stride_tricks.sliding_window_view(padded, self.fft)[:: self.hop]
-    power = np.abs(np.fft.rfft(framed * np.hanning(self.fft + 1)[:-1].astype(np.float32))) ** 2
-    logs = np.log10(np.maximum(power @ self._filters(), 1e-10))
-    return ((np.maximum(logs, logs.max() - 8) + 4) / 4)[: -(-len(samples) // self.hop)]
-
-
-def _convolve(self: AudioEncoder, features: jax.Array, frames: jax.Array) -> jax.Array:
-    hidden = jax.nn.gelu(self.first(_taps(features, 1), jnp.float32), approximate=False)
-    hidden = jnp.where(jnp.arange(hidden.shape[1])[:, None] < frames[:, None, None], hidden, 0)
-    return jax.nn.gelu(self.second(_taps(hidden, STRIDE), jnp.float32), approximate=False)
-
-
-def _ragged(self: Transformer, x: jax.Array, lengths: jax.Array) -> jax.Array:
-    """Runs sequences x [sequences, rows, width], which hold their positions. Each sees its first `lengths` rows."""
-    rows, first = x.shape[1], x.shape[1] * jnp.arange(len(x))
-    spans = Spans(jnp.repeat(first, rows), jnp.repeat(first + lengths, rows))
-
-    def attend(query: jax.Array, key: jax.Array, value: jax.Array, cache: jax.Array, _: jax.Array) -> tuple:
-        return span_attention(jnp.stack([query, key, value], axis=2), spans, reach=rows), cache
-
-    return self._run(x.reshape(-1, x.shape[-1]), jnp.zeros(0), attend)[0].reshape(x.shape)

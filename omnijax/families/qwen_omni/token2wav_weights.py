@@ -5,6 +5,7 @@ from collections.abc import Container
 
 import numpy as np
 
+from omnijax.convert.audio_encoder import taps_side_by_side
 from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.table import NameTable, Part, Rules, Shape, tensor
 from omnijax.families.qwen_omni.bigvgan import OUTER_TAPS, BigVganConfig
@@ -150,7 +151,7 @@ def _vocoder_rules(c: BigVganConfig) -> tuple[Rules, list[str]]:
     activations = []
 
     def conv(path: str, name: str, outputs: int, inputs: int, taps: int, *, bias: bool = True) -> None:
-        rules[f"{path}.weight"] = Part({f"{_VOCODER}.{name}.weight": (outputs, inputs, taps)}, _taps_side_by_side)
+        rules[f"{path}.weight"] = Part({f"{_VOCODER}.{name}.weight": (outputs, inputs, taps)}, taps_side_by_side)
         if bias:
             rules[f"{path}.bias"] = tensor(f"{_VOCODER}.{name}.bias", outputs)
 
@@ -174,10 +175,6 @@ def _vocoder_rules(c: BigVganConfig) -> tuple[Rules, list[str]]:
     activation("activation", "activation_post", c.channels >> len(c.rates))
     conv("last", "conv_post", 1, c.channels >> len(c.rates), OUTER_TAPS, bias=False)
     return rules, activations
-
-
-def _taps_side_by_side(weight: np.ndarray) -> np.ndarray:
-    return weight.swapaxes(1, 2).reshape(len(weight), -1)
 
 
 def _by_phase(weight: np.ndarray, rate: int, taps: int) -> np.ndarray:

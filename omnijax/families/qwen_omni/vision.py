@@ -75,7 +75,7 @@ class PatchTransformer(Transformer):
         angles = [half.reshape(len(x), -1) for half in halves]
         is_full = jnp.asarray(np.isin(np.arange(self.config.layers), config.full_layers))
 
-        def attend(query: jax.Array, key: jax.Array, value: jax.Array, cache: jax.Array, layer: jax.Array) -> tuple:
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array, cache: None, layer: jax.Array) -> tuple:
             qkv = jnp.stack([*(rotate(each, *angles).astype(value.dtype) for each in (query, key)), value], axis=2)
             if runs_on_a_cpu():  # The plain form saves work only if it is told how far a patch sees.
                 near = functools.partial(span_attention, spans=windows, reach=(config.window * config.merge) ** 2)
@@ -83,7 +83,7 @@ class PatchTransformer(Transformer):
             spans = Spans(*(jnp.where(is_full[layer], *edges) for edges in zip(picture, windows, strict=True)))
             return span_attention(qkv, spans), cache
 
-        return self._run(x, jnp.zeros(0), attend)[0]
+        return self._run(x, None, attend)[0]
 
 
 class Vision(TransformStage):
