@@ -88,7 +88,8 @@ class VoiceChatSession(EventSession):
 
     async def _update(self, message: dict[str, Any]) -> None:
         changes = part_of(message, "session")
-        self.service.check_model(str(changes.get("model") or ""))
+        if (model := changes.get("model")) and model != self._socket.query_params.get("model"):
+            self.service.check_model(str(model))
         settings = self._checked(self._settings.updated(changes))
         has_spoken = self._has_spoken or any(each.item.audio_ms for each in self._responses)
         if has_spoken and settings.audio.output.voice != self._settings.audio.output.voice:

@@ -143,11 +143,11 @@ def test_a_spoken_turn_is_heard_and_answered(call, prompts, chat):
     ((system, question),) = prompts
     heard, rate = question["content"][0]["audio"]
     assert system["content"] == chat.prompts.speech_system and rate == 16000
-    said = QUESTION[16 * started.audio_start_ms : 16 * stopped.audio_end_ms]
-    assert np.linalg.norm(heard / 32768 - said) < 0.02 * np.linalg.norm(said)  # after two changes of rate
+    whole = RawReader("pcm", 24000, 16000).read(encoded(QUESTION), flush=True)
+    np.testing.assert_array_equal(heard, whole[16 * started.audio_start_ms : 16 * stopped.audio_end_ms])
     transcript, usage = done.response.output[0].content[0].transcript, done.response.usage
     assert transcript == "".join(joined(events, "output_audio_transcript")) == chat.reply(prompts[0], speak=False).text
-    assert done.response.status == "completed" and usage.input_token_details.audio_tokens == len(said) // 640
+    assert done.response.status == "completed" and usage.input_token_details.audio_tokens == (len(heard) + 319) // 640
     assert len(sound_of(events)) == 960 * usage.output_token_details.audio_tokens > 0
 
     call.speak()
