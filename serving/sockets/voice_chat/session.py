@@ -69,7 +69,8 @@ class VoiceChatSession(EventSession):
 
     async def stop(self, reason: str) -> None:
         """Cancels every response and transcription."""
-        self._owes_response = False
+        async with self._starting:
+            self._owes_response = False
         for task in self._transcribing:
             task.cancel()
         while self._responses:

@@ -41,7 +41,7 @@ def attach(page, name, kind, content):
     page.set_input_files("#files", {"name": name, "mimeType": kind, "buffer": content})
 
 
-@pytest.mark.parametrize("compat", COMPATS)
+@pytest.mark.parametrize("compat", ["openai", "vllm-omni"])
 def test_a_typed_message_is_answered_aloud_and_the_next_in_text(page, chat, compat):
     with serving(chat, compat=COMPATS[compat]) as client:
         bodies = visit(page, client)
@@ -54,7 +54,7 @@ def test_a_typed_message_is_answered_aloud_and_the_next_in_text(page, chat, comp
         assert answer == chat.reply([system, {"role": "user", "content": MARKUP}], speak=False).text
         heard = page.evaluate("seen.speechSamples")
         assert heard > 12000 and heard % 480 == 0
-        page.click(".replay")
+        page.click(".assistant .replay")
         assert page.evaluate("seen.speechSamples") == 2 * heard
 
         page.select_option("#chat-voice", "")
