@@ -17,6 +17,7 @@ from benchmarks.other_cards import absent_card
 from omnijax.backend.cuda import marks
 from omnijax.backend.program import GPU_COMPILER_OPTIONS, GRAPH_COMPILER_OPTIONS, Program
 from omnijax.convert.quantizing import int8_table
+from omnijax.convert.table import NameTable
 from omnijax.engine.batches import batch_of
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.plan import Plan, make_plan
@@ -31,7 +32,7 @@ def abstract_pipeline(
 ) -> tuple[Pipeline, Plan]:
     """Returns a published model's stages with shapes for weights, and a server's plan for them."""
     with tempfile.TemporaryDirectory() as folder:
-        table = random_chat(name, Path(folder))[1]
+        table: NameTable = random_chat(name, Path(folder))[1]
     table = int8_table(table, table.abstract("bfloat16").int8_paths) if int8 else table
     plan = make_plan(table.abstract("bfloat16").pipeline(True), CARD_BYTES, max_streams=256, gpu=True)
     return placed(table.abstract("bfloat16")).pipeline(True), plan
@@ -61,7 +62,7 @@ if __name__ == "__main__":
             for shape in dict.fromkeys([plan[name].shapes[0], plan[name].shapes[-1]]):
                 started = time.monotonic()
                 lowered = Program(name, step_of(stage), stage).lower(state, batch_of(stage, plan[name], [], *shape))
-                compiled = lowered.compile(GPU_COMPILER_OPTIONS | GRAPH_COMPILER_OPTIONS)
+                compiled: Any = lowered.compile(GPU_COMPILER_OPTIONS | GRAPH_COMPILER_OPTIONS)
                 megabytes, text = compiled.memory_analysis().temp_size_in_bytes / 1e6, compiled.as_text()
                 verdict = marks.obstacle(text) or "it can be a graph"
                 print(f"  {shape}: {megabytes:.0f} MB, {verdict}; {time.monotonic() - started:.0f} s", flush=True)

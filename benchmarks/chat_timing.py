@@ -82,7 +82,7 @@ def ours(args: argparse.Namespace) -> dict[str, Any]:
 
     started, rng = time.perf_counter(), np.random.default_rng(0)
     runtime.claim_free_gpu_memory()
-    chat = omnijax.load_chat(
+    chat: Any = omnijax.load_chat(
         args.model, args.dtype, args.quantize, max_streams=max(args.streams), for_server=True, random_weights=True
     )
     results = shown("loaded_s", round(time.perf_counter() - started))

@@ -109,7 +109,8 @@ class ChatRequest(StageSampling):
 
     def wanted(self, compat: Compat, can_speak: bool) -> set[str]:
         """Returns the modalities of the reply."""
-        return set(self.modalities or ["text", *["audio"] * (compat.chat_by_modality and can_speak)])
+        usual = {"text", "audio"} if compat.chat_by_modality and can_speak else {"text"}
+        return {str(name) for name in self.modalities or ()} or usual
 
     def file_format(self, compat: Compat) -> str:
         """Returns the audio's format, as the client spelt it."""
@@ -118,7 +119,7 @@ class ChatRequest(StageSampling):
 
     def options(self) -> dict[str, tuple[str, Any]]:
         """Returns, by the name of each of the reply's options, the field that gives it and its value."""
-        thinker, talker, *_ = [*(self.sampling_params_list or ()), StageSampling(), StageSampling()]
+        thinker, talker, *_ = (self.sampling_params_list or []) + 2 * [StageSampling.model_construct()]
         first, second, media = "sampling_params_list.0.", "sampling_params_list.1.", self.mm_processor_kwargs
         given = [  # The later of two wins.
             *((f"talker_{name}", second + name, getattr(talker, name)) for name in _DRAWING),

@@ -1,5 +1,6 @@
 """Loads the model that a server's flags name, whichever kind it is."""
 
+from collections.abc import Container
 from typing import Any
 
 from omnijax.api import TextToSpeech
@@ -15,7 +16,8 @@ from omnijax.serving.settings import Launch
 from omnijax.voices.references import CodeCache
 from omnijax.voices.store import VoiceStore
 
-_OTHER_ROLES = {  # with the aliases of their random weights, and the flags that they do not take
+# Each has the aliases of its random weights, its name, and the flags that it does not take.
+_OTHER_ROLES: dict[str, tuple[Container[str], str, tuple[str, ...]]] = {
     "transcriber": (RANDOM_TRANSCRIBERS, "a transcriber", ("codec", "variant", "quantize", "transcriber")),
     "chat": (RANDOM_CHATS, "a chat model", ("codec", "variant")),
 }

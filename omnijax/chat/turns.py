@@ -59,7 +59,7 @@ class TurnMaker:
             conversation, has_system = [Message("system", [self.prompts.speech_system]), *conversation], True
         prompt = self.prompts.prompt(conversation, self._open_media(conversation, options, fetch), options)
         room = self._checked_room(len(prompt.rows), "messages")
-        limits = {name: min(getattr(options, name), room) for name in ("max_tokens", "min_tokens", "max_codes")}
+        limits: Any = {name: min(getattr(options, name), room) for name in ("max_tokens", "min_tokens", "max_codes")}
         options, engine = dataclasses.replace(options, **limits), self._engine.choose(prompt.topic)
         inputs = self.prompts.inputs(prompt, self.vectors.of(prompt.runs, engine, abandoned), options)
         if options.speak and (options.stop or options.stop_token_ids):

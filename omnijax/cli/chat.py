@@ -59,7 +59,8 @@ def chat(
     from omnijax.chat.options import ChatOptions
 
     # What can be checked without the model is checked before the wait for it.
-    options = {"speak": bool(output or play), "voice": voice, "greedy": greedy, "seed": seed, "speech_system": True}
+    options: dict[str, Any] = {"speak": bool(output or play), "speech_system": True}
+    options |= {"voice": voice, "greedy": greedy, "seed": seed}
     options |= {"max_tokens": max_tokens, "temperature": temperature, "use_audio_in_video": use_audio_in_video}
     ChatOptions().updated(options)
     if output:

@@ -23,7 +23,7 @@ class SourceRows(NamedTuple):
     """Says where each segment's stream lies in the paged state of the generator that is being read."""
 
     page_table: jax.Array  # [segments, that generator's context pages]
-    count: jax.Array  # [segments]: how many rows it has. A step needs more only once there will be no more.
+    num_rows: jax.Array  # [segments]: how many it has. A step needs more only once there will be no more.
 
 
 class Rows(NamedTuple):

@@ -94,7 +94,7 @@ class Completion:
 
     async def closing(self, outcome: Outcome) -> Chunks:
         """Returns the chunks with which the choice ends."""
-        deltas = [{"content": ""}] if self._writes and not outcome.text else []
+        deltas: list[dict[str, Any]] = [{"content": ""}] if self._writes and not outcome.text else []
         if self._sound:
             rest = await self._sound.slice(_NO_SAMPLES, last=True)
             if rest or not outcome.usage.num_codes or not outcome.text:  # A client needs every field of the audio.

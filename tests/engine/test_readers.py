@@ -59,7 +59,7 @@ class Reader(Source):
             rows.source.page_table[where.segment, where.position // PAGE_ROWS], where.position % PAGE_ROWS
         ]
         state, frame = _summed(
-            state, jnp.where(where.position < rows.source.count[where.segment], read, AFTER_THE_END), rows
+            state, jnp.where(where.position < rows.source.num_rows[where.segment], read, AFTER_THE_END), rows
         )
         return state, Drawn(jnp.zeros((len(frame), 2), jnp.int32), frame, sampling.frame_index < -1)
 

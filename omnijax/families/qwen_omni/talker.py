@@ -81,7 +81,7 @@ class TalkerStage(GeneratorStage):
         assert rows.source
         config, (code, text, index) = self.talker.config, rows.ids[:, :3].T
         segment = locate_rows(rows.segments, len(code)).segment
-        beyond = index - rows.source.count[segment]
+        beyond = index - rows.source.num_rows[segment]
         text = jnp.select([text > 0, beyond == 0, beyond > 0], [text, config.text_end + 1, config.text_pad + 1], 0)
         note = rows.memory.notes[rows.source.page_table[segment, index // PAGE_ROWS], index % PAGE_ROWS]
 

@@ -1,13 +1,14 @@
 """Runs token2wav for the engine, a window at a time, and for a whole reply. Both take the same input."""
 
 import struct
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from omnijax.backend.program import State
-from omnijax.engine.pipeline import Chunking, Overlap, Windows, WindowStage
+from omnijax.engine.pipeline import Chunking, Overlap, WindowStage
 from omnijax.engine.plan import TransformPlan
 from omnijax.engine.request import TransformInput
 from omnijax.errors import InputError
@@ -48,7 +49,7 @@ class VocoderStage(WindowStage):
     def init_state(self, plan: TransformPlan) -> State:
         return jnp.zeros((plan.slots, self.model.windows.kept_frames, self.model.config.mel_dim))
 
-    def step(self, state: State, items: jax.Array, segments: Windows) -> tuple[State, jax.Array]:
+    def step(self, state: State, items: jax.Array, segments: Any) -> tuple[State, jax.Array]:
         config, sizes = self.model.config, self.model.windows
         first, seeds = (segments.position - sizes.past_codes) * sizes.repeats, segments.settings[:, :_SEED_WORDS]
         drawn = jax.vmap(lambda seed, first: _noise(seed, first, sizes.frames, config.mel_dim))(seeds, first)
