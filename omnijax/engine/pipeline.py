@@ -186,7 +186,7 @@ def _check(edge: Edge, source: Stage, target: Stage) -> None:
         if edge.via_host or not isinstance(target, GeneratorStage):
             raise ValueError(f"{edge.source} is a generator, so its edge must have a capacity")
     elif isinstance(target, WindowStage):
-        if not edge.via_host or edge.capacity <= target.chunking.most + target.overlap.ahead:
-            raise ValueError(f"{edge.target} takes windows, so its edge needs via_host and room for more than one")
+        if not edge.via_host or edge.capacity <= 2 * target.chunking.most + target.overlap.ahead:
+            raise ValueError(f"{edge.target} takes windows, so its edge needs via_host and room for more than two")
     elif source.frame_limit is not None and not edge.via_host:
         raise ValueError(f"{edge.source} holds some frames back, so its edge needs via_host")

@@ -1,5 +1,6 @@
 """A generator that reads another's pages, a transform over windows, given vectors and the cache of turns."""
 
+import functools
 import hashlib
 import queue
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omnijax.backend.cuda.graphs import CaptureError
 from omnijax.engine.client import run_to_end
 from omnijax.engine.local import LocalEngine
 from omnijax.engine.pipeline import Chunking, Edge, GeneratorStage, Overlap, Pipeline, WindowStage
@@ -88,7 +90,7 @@ def plan_for(slots=3, pages=14, buckets=(64,)):
     }
 
 
-EDGES = [Edge("source", "reader"), Edge("reader", "echo", 8, via_host=True)]
+EDGES = [Edge("source", "reader"), Edge("reader", "echo", 12, via_host=True)]
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +193,42 @@ def test_too_few_vectors_are_refused(engine):
         engine.submit(request, print)
 
 
+@pytest.mark.parametrize(
+    ("plain", "captured"), [(None, {"source", "reader", "echo"}), ("echo", {"source", "reader"}), ("reader", {"echo"})]
+)
+def test_a_reader_is_captured_with_its_source_and_waits_for_it(plain, captured, monkeypatch):
+    """A pretend graph runs its program plainly, on the state that it was captured with."""
+    engine = LocalEngine(Pipeline({"source": Source(), "reader": Reader(), "echo": Echo()}, EDGES), plan_for())
+    device = engine.loops[0].device
+    device._to_capture = list(device.stages)
+
+    def capture(name, graphs, state, batch):
+        if name == plain:
+            raise CaptureError("a loop that the device decides")
+        return state
+
+    def replay(name, graphs, batch, after):
+        assert after is (device.graphs["source"] if name == "reader" else None)
+        state, result = device.programs[name](device._state(name), batch)
+        device._keep_state(name, state)
+        return result
+
+    def replay_on(field, name, program, graphs, inputs):
+        assert graphs._stream_owner is device.graphs[name]
+        part, _ = program(getattr(device.states[name], field), inputs)
+        device.states[name] = device.states[name]._replace(**{field: part})
+
+    for field, programs in ((None, device.programs), ("own", device.copiers), ("vectors", device.uploaders)):
+        for name, program in programs.items():
+            run = functools.partial(replay_on, field, name, program) if field else functools.partial(replay, name)
+            monkeypatch.setattr(program, "capture", functools.partial(capture, name))
+            monkeypatch.setattr(program, "replay", run)
+    engine.warm_up()
+    assert set(device.graphs) == captured
+    for _ in range(2):
+        assert results(started(engine, request_for([1, 2, 3], 5, 9, [2]))[0])[0] == expected([1, 2, 3], 5, 9)
+
+
 def _rounds(scheduler, count, now=0.0):
     """Runs rounds on no device, and returns the rows of each stage's steps."""
     rows = {name: [] for name in ("source", "reader", "echo")}
@@ -223,3 +261,13 @@ def test_a_source_with_few_streams_lets_rounds_pass_beside_a_busy_reader():
     scheduler.enqueue(Stream(request_for([2], 30, 100, streamed=False, stages=2), plan, EDGES))
     rows = _rounds(scheduler, 12)
     assert (len(rows["source"]), len(rows["reader"])) == (4, 12)
+
+
+@pytest.mark.parametrize(("streams", "codes"), [(2, CHUNK + OVERLAP.ahead + 1), (30, 2 * CHUNK + OVERLAP.ahead + 1)])
+def test_under_load_the_first_window_waits_until_the_second_could_follow(streams, codes):
+    scheduler = Scheduler(plan := plan_for(slots=32, pages=100))
+    for _ in range(streams):
+        scheduler.enqueue(first := Stream(request_for([2], 1, 100), plan, EDGES))
+    while not _rounds(scheduler, 1)["echo"]:
+        pass
+    assert first.stages["echo"].num_items == codes
