@@ -10,7 +10,7 @@ from typing import Any
 import httptools
 
 from omnijax.bench.chat_events import ChatEvents
-from omnijax.bench.clips import Buffers
+from omnijax.bench.clips import FRAME_S, Buffers
 from omnijax.bench.playtime import PLAYTIMES, Playtime
 from omnijax.bench.profiles import Profile
 from omnijax.bench.target import Target
@@ -40,6 +40,7 @@ class Reply:
     media_type: str = ""
     resent: bool = False
     error: str | None = None
+    frame_s: float = FRAME_S
     events: ChatEvents | None = None  # of a chat
 
     @property

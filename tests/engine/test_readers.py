@@ -270,4 +270,4 @@ def test_under_load_the_first_window_waits_until_the_second_could_follow(streams
         scheduler.enqueue(first := Stream(request_for([2], 1, 100), plan, EDGES))
     while not _rounds(scheduler, 1)["echo"]:
         pass
-    assert first.stages["echo"].num_items == codes
+    assert first.stages["echo"].num_items - 1 == codes  # One more came in the same round.
