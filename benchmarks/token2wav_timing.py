@@ -38,7 +38,7 @@ def _model(table: Callable[[ConfigFile], Any]) -> Any:
 def call_of(part: str, count: int) -> tuple[Any, Callable[..., jax.Array], tuple[Any, ...]]:
     """Returns a case's model, its function of the model and the inputs, and the inputs."""
     rng = np.random.default_rng(0)
-    noise = functools.partial(rng.standard_normal, dtype=np.float32)
+    noise: Any = functools.partial(rng.standard_normal, dtype=np.float32)
     if part in ("vision", "hearing"):
         model = _model(vision_table if part == "vision" else hearing_table)
         if part == "vision":

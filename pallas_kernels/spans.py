@@ -36,7 +36,7 @@ def span_attention(
     """
     head_dim = qkv.shape[-1]
     kernel_dim = 128 if 64 < head_dim < 128 else head_dim
-    chosen = choose("span_attention", implementation, wgmma_obstacle(np.empty((0, kernel_dim), qkv.dtype)))
+    chosen = choose("span_attention", implementation, wgmma_obstacle(jnp.empty((0, kernel_dim), qkv.dtype)))
     aligned = np.lcm(block, ROW_ALIGNMENT).item()
     tile_rows = TILE_ROWS // aligned * aligned or TILE_ROWS
     return _span_attention(qkv, spans, reach, tile_rows, head_dim if chosen == "reference" else kernel_dim, chosen)

@@ -1,6 +1,7 @@
 """Decodes sound that comes with no container, a piece at a time: 16-bit PCM, or the telephone's G.711."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,6 @@ def _g711_table(law: str) -> np.ndarray:
     """Returns the sample that each byte stands for, as FFmpeg decodes it."""
     import av
 
-    decoder = av.CodecContext.create(f"pcm_{law}", "r")
+    decoder: Any = av.CodecContext.create(f"pcm_{law}", "r")
     decoder.sample_rate, decoder.layout = 8000, "mono"
     return decoder.decode(av.Packet(bytes(range(256))))[0].to_ndarray()[0]

@@ -77,6 +77,8 @@ class _Response(_SessionOptions):
 class RealtimeSession(Session):
     """Serves one Realtime socket. Its responses are independent of each other, and run side by side."""
 
+    service: Service
+
     def __init__(self, service: Service, socket: fastapi.WebSocket) -> None:
         super().__init__(service, socket)
         self._settings = _SessionOptions(audio=_Audio(output=_Output(format=_Format(), voice="alloy", speed=1)))

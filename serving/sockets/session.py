@@ -1,4 +1,4 @@
-"""What the two WebSocket routes share: reading messages, the idle limit, and closing when the server drains."""
+"""What the WebSocket routes share: reading messages, the idle limit, and closing when the server drains."""
 
 import abc
 import asyncio
@@ -12,12 +12,12 @@ from starlette.websockets import WebSocketDisconnect, WebSocketState
 
 from omnijax.errors import InputError
 from omnijax.serving import limits
+from omnijax.serving.base_service import BaseService
 from omnijax.serving.errors import Failure
 from omnijax.serving.http.gate import KEY_PROTOCOL
 from omnijax.serving.http.parsing import parse_json
 from omnijax.serving.keys import current_key
 from omnijax.serving.rates import RateLimit
-from omnijax.serving.service import Service
 
 NORMAL, POLICY_VIOLATION, RESTARTING = 1000, 1008, 1012
 
@@ -27,7 +27,7 @@ _CHECK_S = 0.25
 class Session(abc.ABC):
     """Serves one socket. Messages are read while speech is being sent, so a cancel acts at once."""
 
-    def __init__(self, service: Service, socket: fastapi.WebSocket) -> None:
+    def __init__(self, service: BaseService, socket: fastapi.WebSocket) -> None:
         self.service, self._socket, self.id = service, socket, socket.scope["request_id"]
         self.idle_limit_s: float = limits.IDLE_S
         self._active_at, self._handling = time.monotonic(), False

@@ -53,6 +53,8 @@ class _Unit:
 class TextSession(Session):
     """Speaks each unit of arriving text as soon as it is complete. An outbox keeps what is sent in order."""
 
+    service: Service
+
     def __init__(self, service: Service, socket: fastapi.WebSocket) -> None:
         super().__init__(service, socket)
         self.idle_limit_s = limits.FIRST_MESSAGE_S

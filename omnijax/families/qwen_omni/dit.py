@@ -140,7 +140,7 @@ def _block_attention(
     """Returns the attention of one kind of layer, for clips that are padded to `frames` and laid end to end."""
     own, first = np.arange(frames) // block, frames * np.arange(len(lengths))[:, None]
     edges = (np.maximum(own - back, 0) * block, (own + 1 + ahead) * block)
-    spans = Spans(*((first + jnp.minimum(edge, lengths[:, None])).reshape(-1).astype(jnp.int32) for edge in edges))
+    spans = Spans(*((jnp.minimum(edge, lengths[:, None]) + first).reshape(-1).astype(jnp.int32) for edge in edges))
     reach = (1 + (back or ahead)) * block
     return functools.partial(span_attention, spans=spans, reach=reach, block=block)
 

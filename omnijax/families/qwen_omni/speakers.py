@@ -79,8 +79,8 @@ class SpeakerEncoder:
             "asp.conv": (merged, self.attention_width, 1),
             "fc": (self.width, 2 * merged, 1),
         }
-        parts = (("weight", slice(None)), ("bias", slice(1)))
-        return {f"{_SOURCE}.{name}.{kind}": shape[axes] for name, shape in convs.items() for kind, axes in parts}
+        parts = (("weight", 3), ("bias", 1))
+        return {f"{_SOURCE}.{name}.{kind}": shape[:axes] for name, shape in convs.items() for kind, axes in parts}
 
     def encode(self, mel: np.ndarray, read: Callable[[str], np.ndarray]) -> np.ndarray:
         """Returns the float32 vector of a reference mel [frames, bins], given a function that reads a tensor."""

@@ -72,7 +72,7 @@ class Window(NamedTuple):
     """Holds one window of each of several streams. Entries that lie before or after a stream are ignored."""
 
     codes: jax.Array  # int32 [streams, codes], from `past_codes` before the chunk
-    index: jax.Array  # int32 [streams]
+    index: jax.Array  # type: ignore[assignment]  # int32 [streams]
     total: jax.Array  # int32 [streams]: the codes so far, which are all unless they pass the window; 0 for padding
     voice: jax.Array  # [streams, voice width]
     noise: jax.Array  # [streams, frames, mel], for the frames of `codes`
@@ -83,7 +83,7 @@ class Sound(NamedTuple):
     """Holds what one window of each stream gives."""
 
     samples: jax.Array  # float32 [streams, samples], of which the first `count` are real
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     kept: jax.Array
     mel: jax.Array  # [streams, frames, mel], from the chunk's start
 

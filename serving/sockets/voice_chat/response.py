@@ -104,7 +104,7 @@ class Response:
         has_own = bool(items) and items[0].role == "system"
         system = settings.instructions or ("" if has_own else prompts.speech_system)
         limit = None if settings.max_output_tokens == "inf" else settings.max_output_tokens
-        options = {"speak": settings.speaks, "voice": settings.audio.output.voice, "max_tokens": limit}
+        options: dict[str, Any] = {"speak": settings.speaks, "voice": settings.audio.output.voice, "max_tokens": limit}
         while True:
             fewer = without_oldest(items) if self.conversation else None
             try:

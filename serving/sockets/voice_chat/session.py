@@ -31,8 +31,7 @@ class VoiceChatSession(EventSession):
 
     def __init__(self, service: ChatService, socket: fastapi.WebSocket) -> None:
         super().__init__(service, socket)
-        modality = "audio" if service.chat.prompts.voices else "text"
-        self._settings = self._checked(schema.Settings(output_modalities=[modality]))
+        self._settings = self._checked(schema.Settings(output_modalities=["audio" if service.chat.voices else "text"]))
         self._microphone, self._conversation = Microphone(self._settings.audio.input), Conversation()
         self._turn_id = new_id("item")  # of the item that the input buffer will become
         self._responses: list[Response] = []
