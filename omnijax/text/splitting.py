@@ -3,19 +3,23 @@
 Lengths are measured in letters' worth of speech: a Chinese character or a digit takes as long to say as three letters.
 """
 
+import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 
+from omnijax.text.pauses import pauses_s as pauses_s
+from omnijax.text.sentence_ends import BEFORE_A_NUMBER, sentence_ends
+
 _SLOW_CHARACTER = re.compile(r"[\d\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
-_PAUSE = re.compile(r"\[pause\s*(\d{1,4}(?:\.\d{1,4})?)\s*s\]", re.IGNORECASE)
 _WORD = re.compile(r"[^\W_]")
-_CLAUSE_END = re.compile(r"(?:[,;:](?=\s)|[，；：、،؛—])[\"'”’)）」』]*\s*")
-_SPACE = re.compile(r"\s++(?![\d.]{1,9}\s?s\])")  # but not the one inside [pause 3.2s]
+_CLAUSE_END = re.compile(r"(?:[,;:](?=\s)|[；、،؛—]|(?<!\d)[，：]|[，：](?=\D))[\"'”’)）」』]*\s*")
+_SPACE = re.compile(r"\s++(?![\d.]{1,9}\s?m?s\]|time ?=|/>)")  # but not one inside the tag of a pause
 _SETTLED_END = re.compile(r"(?:[.!?…।॥؟][\"'”’)]*\s+|[。！？][”’）」』]*\s*|\n\s*\n\s*)\Z")
 # An item's number, an abbreviation such as p.m., or a quotation that "he said" may follow.
-_DOUBTFUL_END = re.compile(r"(?:(?:\A|\n)\s*\d{1,3}\.|\.\w\.|[!?][\"'”’])[ \t]*\Z")
-_ITEM_NUMBER = re.compile(r"\s*\d{1,3}\.[ \t]+")
-_BEFORE_ITEM = re.compile(r"(?<=\n)(?=\d{1,3}\.[ \t])")
+_DOUBTFUL_END = re.compile(rf"(?:(?:\A|\s)\d{{1,3}}\.|\.\w\.|{BEFORE_A_NUMBER}\.|[!?][\"'”’])[ \t]*\Z")
+# What may yet prove to be part of the sentence before: a Roman numeral after "vol.", or a price after "approx.".
+_UNDECIDED = re.compile(r"[IVXLC]{1,7}|[$£€]|\d{1,3}\.\s*")
 # The segmenter's time grows with the square of a Chinese text's length.
 _WINDOW_CHARS = 2000
 
@@ -28,11 +32,6 @@ def spoken_length(text: str) -> int:
 def has_words(text: str) -> bool:
     """Returns whether `text` has a letter or digit. Marks alone, such as a row of stars, are nothing to say."""
     return bool(_WORD.search(text))
-
-
-def pauses_s(text: str) -> list[float]:
-    """Returns the length in seconds of each pause that the text asks for, as in [pause 3.2s]."""
-    return [float(seconds) for seconds in _PAUSE.findall(text)]
 
 
 def pieces(text: str, most: int, *, by_sentence: bool = False) -> list[str]:
@@ -58,11 +57,10 @@ def pieces(text: str, most: int, *, by_sentence: bool = False) -> list[str]:
 
 def sentences(text: str) -> Iterator[str]:
     """Yields each sentence with the white space after it, so that joined they give the text."""
-    import sentencex
-
     held = ""
     for start in range(0, len(text), _WINDOW_CHARS):
-        *done, held = _attach_spaces(sentencex.segment("en", held + text[start : start + _WINDOW_CHARS]))
+        window = held + text[start : start + _WINDOW_CHARS]
+        *done, held = _cut_at(window, sentence_ends(window))
         yield from done
         if len(held) > _WINDOW_CHARS:
             cut = _last_break(held)
@@ -74,12 +72,15 @@ def sentences(text: str) -> Iterator[str]:
 
 def finished_units(text: str, most: int, *, clauses: bool = False) -> tuple[list[str], str]:
     """Splits text that is still arriving into its complete sentences, or with `clauses` its clauses, and the rest."""
-    units = [""]
-    # The segmenter knows a numbered list only once it has seen several items.
-    for part in (part for sentence in sentences(text) for part in _BEFORE_ITEM.split(sentence)):
-        if units[-1] and not _ITEM_NUMBER.fullmatch(units[-1]):
-            units.append("")
-        units[-1] += part
+    done, rest = finished_parts(text, most, clauses=clauses)
+    return [unit.strip() for unit in done if has_words(unit)], rest
+
+
+def finished_parts(text: str, most: int, *, clauses: bool = False) -> tuple[list[str], str]:
+    """Splits as `finished_units` does, but drops nothing, so that the parts and the rest joined give the text."""
+    units = list(sentences(text)) or [""]
+    if len(units) > 1 and _UNDECIDED.fullmatch(units[-1]):
+        units[-2:] = [units[-2] + units[-1]]
     # Whether "Dr. " ends a sentence shows only once a name follows it.
     ends = _SETTLED_END.search(tail := units[-1][-20:]) and not _DOUBTFUL_END.search(tail)
     if ends and len(list(sentences(units[-1] + "Smith left"))) > 1:
@@ -87,22 +88,15 @@ def finished_units(text: str, most: int, *, clauses: bool = False) -> tuple[list
     if clauses:
         units = [clause for unit in units[:-1] for clause in _clauses(unit)] + _clauses(units[-1])
     *done, rest = units[:-1] + list(_split_to_fit(units[-1], most))
-    return [unit.strip() for unit in done if has_words(unit)], rest
+    return done, rest
 
 
-def _attach_spaces(segments: list[str]) -> list[str]:
-    """Joins each segment that is only white space to the one before it."""
-    joined = [""]
-    for segment in segments:
-        if segment.strip() and joined[-1].strip():
-            joined.append("")
-        joined[-1] += segment
-    return joined
+def _cut_at(text: str, ends: list[int]) -> list[str]:
+    return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
 
 
 def _clauses(text: str) -> list[str]:
-    cuts = [0, *(match.end() for match in _CLAUSE_END.finditer(text))]
-    return [text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
+    return _cut_at(text, [match.end() for match in _CLAUSE_END.finditer(text)])
 
 
 def _split_to_fit(sentence: str, most: int) -> Iterator[str]:
@@ -123,4 +117,6 @@ def _last_break(text: str, limit: int | None = None) -> int:
     for pattern in (_CLAUSE_END, _SPACE):
         if ends := [m.end() for m in pattern.finditer(text, limit // 3, limit + 12) if m.start() < limit]:
             return ends[-1]
-    return limit
+    # A vowel sign or an accent stays with its letter.
+    letters = (at for at in range(limit, max(limit - 4, 0), -1) if unicodedata.category(text[at : at + 1] or " ")[0] != "M")
+    return next(letters, limit)
