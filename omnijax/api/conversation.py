@@ -114,6 +114,8 @@ def narrating(
 
     def events() -> Iterator[np.ndarray | Spoken]:
         while not isinstance(event := inbox.get(), Exception):
+            if isinstance(event, Spoken) and event.notice:
+                logger.warning(event.notice)
             yield event
             if isinstance(event, np.ndarray):
                 narration.taken(event)
@@ -127,7 +129,7 @@ def narrating(
             threading.Thread(target=write, name="omnijax-text", daemon=True).start()
         else:
             pieces = narrator.pieces(text)
-            for notice in narrator.notices(text):
+            for notice in narrator.notices(pieces):
                 logger.warning(notice)
             narration.say(pieces, fresh=True, extra=extra)
         yield events()

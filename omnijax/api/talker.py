@@ -56,9 +56,9 @@ class Talker:
     def _whole(self, text: str | Iterable[str] | None, options: Options) -> Any:
         """Reads a text in parts to its end, and returns it as `RequestMaker.make` takes it."""
         if not is_in_parts(text):
-            return text
-        if not self.requests.live_prompts:
-            return "".join(text)
+            return self.requests.as_asked(text, options)
+        if not self.requests.live_prompts or options.get("normalize") or options.get("pronunciations"):
+            return self.requests.as_asked("".join(text), options)
         live = LiveText(self.requests.live_prompts, options, math.inf)
         for part in text:
             check_unicode(part)

@@ -5,6 +5,7 @@ import dataclasses
 from omnijax.options import Options
 from omnijax.speech.prompt import LivePromptBuilder, encode
 from omnijax.text import splitting
+from omnijax.text.pieces import Piece
 
 LONGEST_PIECE = 1.5
 """In piece lengths: a piece that is this long ends even within a sentence."""
@@ -20,11 +21,19 @@ class LivePiece:
     first_ids: list[int] | None = None  # They go into the prompt.
     later_ids: list[int] = dataclasses.field(default_factory=list)  # one for each step after it
     is_open: bool = True  # whether more text may join it
+    sources: list[Piece] = dataclasses.field(default_factory=list)  # the sentences in it, if they were rewritten
 
     @property
     def text(self) -> str:
         """Returns its text so far."""
         return "".join(self.parts)
+
+    def finished(self) -> Piece:
+        """Returns its whole text, together with what the user wrote."""
+        if not (sources := self.sources):
+            return Piece.as_written(self.text)
+        written = "".join(source.written for source in sources)
+        return Piece.of(self.text, written, lambda: [word for source in sources for word in source.words])
 
 
 class LiveText:
@@ -44,7 +53,7 @@ class LiveText:
         self._uncut.append(rest[: -self._prompts.cut_context])
         self._tail, begun = rest[-self._prompts.cut_context :], []
         for part in parts:
-            if self._is_full() and part.strip():
+            if self._is_full() and splitting.has_words(part):
                 self._close_piece()
                 self._begin_piece()
                 begun.append(self.piece)

@@ -30,6 +30,7 @@ class SpeechStats:
     audio_rows: int = 0
     num_frames: int = 0
     num_samples: int = 0
+    notices: list[str] = dataclasses.field(default_factory=list)  # of pieces that came out too short
 
     @property
     def seconds(self) -> float:
@@ -41,7 +42,11 @@ class SpeechStats:
         if isinstance(event, np.ndarray):
             self.num_samples += len(event)
             return
-        self.segments.append(SubtitleCue(event.text, self.segments[-1].end_s if self.segments else 0, self.seconds))
+        if not event.piece.is_silence:
+            start_s = (self.num_samples - event.num_samples) / self.sample_rate
+            self.segments.append(SubtitleCue(event.text, start_s, self.seconds))
+        if event.notice and event.notice not in self.notices:
+            self.notices.append(event.notice)
         self.prompt_rows += event.prompt_rows
         self.audio_rows += event.audio_rows
         self.num_frames += len(event.frames)

@@ -6,17 +6,24 @@ import math
 import secrets
 from collections.abc import Sequence
 
+import numpy as np
+
 from omnijax.engine.request import GeneratorResult
 from omnijax.errors import InputError
 from omnijax.options import Options, checked_options
+from omnijax.speech.live_reading import LiveReading
 from omnijax.speech.live_text import LONGEST_PIECE, LivePiece, LiveText
 from omnijax.speech.prompt import SpeakerCodes, Turn, clips_of
 from omnijax.speech.prompting import PieceRequest, RequestMaker
-from omnijax.text import splitting
+from omnijax.speech.reading import Reader
+from omnijax.text import pauses, splitting
+from omnijax.text.pieces import SPEAKER, Piece
 
 # Speech runs at about 15 letters a second. A model that takes three times as long has lost its way.
 _CAP_S_PER_LETTER, _CAP_PER_WANTED_SECOND = 0.2, 1.5
 _CAP_OVER_EXPECTED = 3
+# One that is over three times as fast has dropped text. A few words may be that quick.
+_MOST_LETTERS_PER_S, _LEAST_GUARDED_LETTERS = 40, 30
 _LOOP_S = 4.0
 _REFERENCE_S = 15.0
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -27,7 +34,8 @@ class Narrator:
 
     def __init__(self, requests: RequestMaker, references: SpeakerCodes, options: Options, frame_s: float) -> None:
         self._requests, self._references, self._frame_s = requests, list(references), frame_s
-        self._prompts, self._options = requests.prompts, checked_options(options)
+        self._prompts, self.reader = requests.prompts, Reader(requests.prompts, checked_options(options))
+        self._options = self.reader.options
         requests.check_options(self._options)
         self.takes_live_text = requests.live_prompts is not None
         seed = self._options.get("seed")
@@ -46,32 +54,47 @@ class Narrator:
         """Returns how much text the options add to each prompt."""
         return sum(len(value) for value in self._options.values() if isinstance(value, str))
 
-    def pieces(self, text: str) -> list[str]:
-        """Cuts a text into the text of each prompt."""
-        self._requests.check_text(text)
-        if (split := self._options.get("split", "auto")) == "none":
-            return [text]
-        # A voice that states how much it can say has learnt from single sentences: it skips words in a run of them.
-        by_sentence = split == "sentence" or len(text) > (self._requests.max_text_chars or math.inf)
-        return self._prompts.pieces(text, self._requests.piece_length, by_sentence=by_sentence)
+    @property
+    def varies(self) -> bool:
+        """Tells whether another try at a piece can come out differently."""
+        return not self._options.get("greedy")
 
-    def checked_pieces(self, text: str) -> list[str]:
-        """Returns `pieces(text)`, and raises now what the first piece's request would raise."""
+    def pieces(self, text: str) -> list[Piece]:
+        """Cuts a text into the text of each prompt, and the silences between them."""
+        self._requests.check_text(text)
+        return self.reader.pieces(text, self._cut)
+
+    def checked_pieces(self, text: str) -> list[Piece]:
+        """Returns `pieces(text)`, and raises now what the first request would raise."""
         pieces = self.pieces(text)
-        self._requests.make(pieces[0], self._references, self._options)
+        first = next((piece for piece in pieces if not piece.is_silence), ".")
+        self._requests.make(first, self._references, self._options)
         return pieces
 
-    def live_text(self) -> LiveText:
+    def live_text(self) -> LiveReading:
         """Starts a text that arrives in parts, for a model that can begin before it has ended."""
-        assert self._requests.live_prompts
-        unsplit = self._options.get("split") == "none"
-        return LiveText(
-            self._requests.live_prompts, self._options, math.inf if unsplit else self._requests.piece_length
-        )
+        prompts = self._requests.live_prompts
+        assert prompts
+        length = math.inf if self._options.get("split") == "none" else self._requests.piece_length
+        return LiveReading(self.reader, lambda: LiveText(prompts, self._options, length))
 
-    def notices(self, text: str) -> tuple[str, ...]:
-        """Returns what the user should know about how the text will come out."""
+    def notices(self, text: str | Sequence[str]) -> tuple[str, ...]:
+        """Returns what the user should know about how a text, or its pieces, will come out."""
+        text = text if isinstance(text, str) else " ".join(filter(None, text))
         return self._requests.notices(text, one_prompt=self._options.get("split") == "none")
+
+    def least_frames(self, piece: str, share: float = 1) -> float:
+        """Returns the number of frames below which the speech of a piece must have left text out."""
+        words = "".join(filter(str.isalnum, SPEAKER.sub("", pauses.without_pauses(piece))))
+        letters = splitting.spoken_length(words)
+        if letters < _LEAST_GUARDED_LETTERS or not self._prompts.needs_text or "prefix_codes" in self._options:
+            return 0
+        wanted = (self._options.get("duration_frames") or math.inf) * share
+        return min(letters / _MOST_LETTERS_PER_S / self._frame_s, wanted / _CAP_OVER_EXPECTED)
+
+    def no_frames(self) -> np.ndarray:
+        """Returns the frames of a silence, of which there are none."""
+        return np.zeros((0, self._requests.num_codebooks), np.int32)
 
     def pause_s(self, piece: str) -> float:
         """Returns the silence between a piece and the next."""
@@ -98,7 +121,7 @@ class Narrator:
         cap = max(self._cap(text), self._cap("") + _CAP_PER_WANTED_SECOND * (wanted or 0))
         # For a text of one piece, the user's own cap replaces ours.
         options["max_frames"] = int(frames_left if share == 1 and frames_left < math.inf else min(cap, frames_left))
-        max_repeats = round((_LOOP_S + sum(splitting.pauses_s(text))) / self._frame_s)
+        max_repeats = round((_LOOP_S + sum(pauses.pauses_s(text))) / self._frame_s)
         request = self._fitted(piece, options)
         # A live piece's length is not known yet, so it is taken to be half of a full one.
         likely = "a" * (self._requests.piece_length // 2) if isinstance(piece, LivePiece) and piece.is_open else None
@@ -131,14 +154,25 @@ class Narrator:
         while sum(len(turn.rows) + len(turn.drawn) for turn in self._before) > self._prompts.rows_remembered:
             self._before.popleft()
 
+    def discard_turn(self) -> None:
+        """Forgets a try at a piece, so that the next has another seed."""
+        self._count += 1
+
     def begin_utterance(self) -> None:
         """Starts a new utterance in the same voice. Only a model that converses keeps what was said."""
         if not self._prompts.converses:
             self._before.clear()
 
+    def _cut(self, text: str) -> list[str]:
+        if (split := self._options.get("split", "auto")) == "none":
+            return [text]
+        # A voice that states how much it can say has learnt from single sentences: it skips words in a run of them.
+        by_sentence = split == "sentence" or len(text) > (self._requests.max_text_chars or math.inf)
+        return self._prompts.pieces(text, self._requests.piece_length, by_sentence=by_sentence)
+
     def _cap(self, text: str) -> float:
         """Returns the number of frames past which the speech of a text has run away."""
-        seconds = _CAP_S_PER_LETTER * splitting.spoken_length(text) + sum(splitting.pauses_s(text))
+        seconds = _CAP_S_PER_LETTER * splitting.spoken_length(text) + sum(pauses.pauses_s(text))
         return (self._prompts.least_cap_s + seconds) / self._frame_s
 
     def _fitted(self, piece: str | LivePiece, options: Options) -> PieceRequest:

@@ -8,6 +8,7 @@ import numpy as np
 
 from omnijax.options import Options
 from omnijax.text import splitting
+from omnijax.text.rewriting import Rewritten
 from omnijax.text.tokenizer import AnyTokenizer
 
 SpeakerCodes = Sequence[np.ndarray | None]
@@ -50,6 +51,8 @@ class PromptBuilder(abc.ABC):
     needs_transcript = False  # whether a reference must come with `ref_text`. It is then cloned, and never continued
     spare_steps = 0  # how many steps of one prompt may give nothing to play
     levels_references = True  # whether a clip's loudness is adjusted before it is encoded
+    knows_pauses = False  # whether it was taught [pause 1.5s]. For other models the silence is made.
+    spells_numbers = False  # whether its authors write numbers out as words by default
 
     piece_length = 600  # letters' worth of a long text in one prompt: about 40 s
     least_cap_s = 4.0  # the time that even the shortest text may take
@@ -65,6 +68,22 @@ class PromptBuilder(abc.ABC):
     def pieces(self, text: str, most: int, *, by_sentence: bool) -> list[str]:
         """Cuts a text into pieces of up to `most` letters' worth, one for each prompt."""
         return splitting.pieces(text, most, by_sentence=by_sentence)
+
+    def mark_speakers(self, text: Rewritten) -> None:
+        """Writes the other spellings of a speaker's tag as [S1]."""
+        return
+
+    def clean(self, text: Rewritten) -> None:
+        """Cleans a text before it is cut, as the authors' front end does by default."""
+        return
+
+    def cleaned_piece(self, piece: str) -> str:
+        """Does the authors' cleaning that must come after the cutting, because it takes sentence ends away."""
+        return piece
+
+    def cleaned_options(self, options: Options) -> Options:
+        """Returns the options with the authors' cleaning done to those that are text."""
+        return options
 
     def pause_s(self, piece: str) -> float:
         """Returns the seconds of silence between `piece` and the next."""

@@ -15,6 +15,7 @@ from omnijax.models.interfaces import TalkerModel
 from omnijax.options import EVERY_MODELS_OPTIONS, Options, checked_options, described, is_text
 from omnijax.speech.live_text import LivePiece
 from omnijax.speech.prompt import LivePromptBuilder, Prompt, PromptBuilder, SpeakerCodes, Turn, clips_of
+from omnijax.speech.reading import Reader
 from omnijax.text import splitting
 from omnijax.voices.references import too_long_for_the_model
 
@@ -73,7 +74,7 @@ class RequestMaker:
         model: TalkerModel | None = None,
     ) -> None:
         self.prompts, self.context_rows, self.max_text_chars = prompts, context_rows, max_text_chars
-        self._num_codebooks, self._codebook_size = (model.num_codebooks, model.codebook_size) if model else (0, 0)
+        self.num_codebooks, self._codebook_size = (model.num_codebooks, model.codebook_size) if model else (0, 0)
         self.defaults: Options = {**prompts.defaults, **defaults}
         self.piece_length = min(
             max_text_chars or prompts.piece_length, max(context_rows // _CONTEXT_ROWS_PER_LETTER, 1)
@@ -97,8 +98,8 @@ class RequestMaker:
                 name in EVERY_MODELS_OPTIONS or name in self.prompts.takes or (may_drop and name in self.prompts.drops)
             )
             if name == "num_codebooks" and not honoured:
-                if options[name] != self._num_codebooks:
-                    raise InputError(f"this model always draws {self._num_codebooks} codebooks", name)
+                if options[name] != self.num_codebooks:
+                    raise InputError(f"this model always draws {self.num_codebooks} codebooks", name)
             elif not honoured:
                 shown = "a duration" if name == "duration_frames" else name
                 raise InputError(f"this model cannot honour {shown}; leave it out", name)
@@ -156,6 +157,13 @@ class RequestMaker:
             carried_rows=prompt.carried_rows,
         )
 
+    def as_asked(self, text: Any, options: Mapping[str, Any]) -> Any:
+        """Returns the text of a single prompt. It is changed only if `normalize` or `pronunciations` is given."""
+        if not (options.get("normalize") or options.get("pronunciations")) or not is_text(text):
+            return text
+        given = checked_options({**options, "normalize": options.get("normalize") or False})
+        return Reader(self.prompts, given).rewritten(text).text
+
     def notices(self, text: str, *, one_prompt: bool = True) -> tuple[str, ...]:
         """Returns what the user should know about how the text will come out."""
         notices = []
@@ -181,7 +189,7 @@ class RequestMaker:
             raise InputError("ref_mode continuation needs the reference's transcript, ref_text", "ref_mode")
         self.check_options(chosen, may_drop=True)
         for name in chosen.keys() & {"prefix_codes", "user_codes"}:
-            widths = range(self._num_codebooks, self._num_codebooks + 1)
+            widths = range(self.num_codebooks, self.num_codebooks + 1)
             chosen[name] = checked_codes(chosen[name], widths, self._codebook_size, name)
         return chosen
 

@@ -48,6 +48,11 @@ def check_total(seconds: float) -> None:
         raise InputError(f"the pauses of one text may add up to {MAX_TOTAL_PAUSE_S} s; send it in parts", "text")
 
 
+def check(text: str) -> None:
+    """Raises if a tag is wrong, or the pauses of a text are past a limit. Pauses in a row count as one."""
+    check_total(sum(checked_pause(sum(pauses_s(row[0]))) for row in _TAGS.finditer(text)))
+
+
 def pauses_s(text: str) -> list[float]:
     """Returns the length in seconds of each pause that the text asks for."""
     return [seconds_of(tag) for tag in TAG.findall(text)] if has_pause(text) else []

@@ -8,7 +8,6 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from omnijax.text.pauses import pauses_s as pauses_s
 from omnijax.text.sentence_ends import BEFORE_A_NUMBER, sentence_ends
 
 _SLOW_CHARACTER = re.compile(r"[\d\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")

@@ -40,7 +40,7 @@ def subtitles(segments: Iterable[SubtitleCue], subtitle_format: str, speed: floa
         return f"{minutes // 60:02}:{minutes % 60:02}:{ms // 1000:02}{'.' if vtt else ','}{ms % 1000:03}"
 
     cues = ["WEBVTT\n\n"] if vtt else []
-    for number, (text, start_s, end_s) in enumerate((s for s in segments if s.end_s > s.start_s), 1):
+    for number, (text, start_s, end_s) in enumerate((s for s in segments if s.end_s > s.start_s and s.text.strip()), 1):
         # On one line, and with no arrow, a text cannot end its cue or pass for a time.
         line = " ".join(text.split())
         line = html.escape(line, quote=False) if vtt else _as_srt_text(line)

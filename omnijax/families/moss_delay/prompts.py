@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from omnijax.errors import InputError
+from omnijax.families.moss_delay import cleaning
 from omnijax.families.moss_delay.model import DelayTalker
 from omnijax.families.moss_delay.normalising import normalised
 from omnijax.options import Options
@@ -21,6 +22,7 @@ from omnijax.speech.prompt import (
     clips_of,
     text_rows,
 )
+from omnijax.text.rewriting import Rewritten
 from omnijax.text.tokenizer import AnyTokenizer
 
 _SPEAKER = re.compile(r"\[S\d\]")
@@ -69,7 +71,7 @@ class DelayPrompts(PromptBuilder):
                 pending = ""
         shared = sum(map(len, blocks)) if clips_of(references) else 0
         kept: Options = {name: value for name, value in options.items() if name not in self.drops}  # type: ignore[assignment]
-        values = [*template.field_values(kept), "None" if text is None else self._cleaned(text)]
+        values = [*template.field_values(kept), "None" if text is None else self._cleaned(text, options)]
         if options.get("allow_special_tokens"):
             ids = self.tokenizer.template((pending + self._form).format(*values))
         else:
@@ -100,7 +102,7 @@ class DelayPrompts(PromptBuilder):
         """Returns a reference's transcript followed by the text to speak."""
         return f"{transcript} {text}"
 
-    def _cleaned(self, text: str) -> str:
+    def _cleaned(self, text: str, options: Options) -> str:
         """Returns the text as this variant expects it, which by default is unchanged."""
         return text
 
@@ -115,8 +117,10 @@ class DelayPrompts(PromptBuilder):
 class NormalisingPrompts(DelayPrompts):
     """Builds MOSS-TTS-v1.5's prompts, whose text is normalised first."""
 
-    def _cleaned(self, text: str) -> str:
-        return normalised(text)
+    knows_pauses = True
+
+    def _cleaned(self, text: str, options: Options) -> str:
+        return text if options.get("normalize") is False else normalised(text)
 
 
 class DialoguePrompts(DelayPrompts):
@@ -142,6 +146,17 @@ class DialoguePrompts(DelayPrompts):
         if not pieces:
             raise InputError("there is no text to speak", "text")
         return pieces
+
+    def mark_speakers(self, text: Rewritten) -> None:
+        text.unwrap(r"\[(\d+)\]", "[S", "]")
+
+    def cleaned_piece(self, piece: str) -> str:
+        return cleaning.dialogue(piece)
+
+    def cleaned_options(self, options: Options) -> Options:
+        """Cleans the references' transcript as the text is cleaned."""
+        transcript = cleaning.dialogue(options.get("ref_text") or "")
+        return {**options, "ref_text": transcript} if transcript else options
 
     def _reference_entries(self, references: SpeakerCodes) -> list[tuple[str, np.ndarray | None]]:
         entries = [(f"[S{i}]: None" if codes is None else f"[S{i}]:\n", codes) for i, codes in enumerate(references, 1)]
@@ -179,3 +194,11 @@ class VoiceDesignPrompts(DelayPrompts):
     speakers = 0
     clones_first_piece = False
     _sampling = Options(temperature=1.5, top_p=0.6, top_k=50, repetition_penalty=1.1, max_frames=4096)
+
+    def cleaned_piece(self, piece: str) -> str:
+        return cleaning.designed_text(piece)
+
+    def cleaned_options(self, options: Options) -> Options:
+        """Cleans the description of the speaker, unless nothing would be left of it."""
+        instructions = cleaning.description(options.get("instructions") or "")
+        return {**options, "instructions": instructions} if instructions else options

@@ -1,11 +1,13 @@
-"""Cuts a long text exactly where Nano's authors do, so that it sounds as it does with their code."""
+"""Cuts a long text where Nano's authors do, so that it sounds as with their code, but not in a number or address."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 
 _SENTENCE_MARKS, _CLAUSE_MARKS = ".!?。！？；;", ",，、；;：:"
 _CLOSERS = re.escape("\"'”’)]}）】》」』")
 _CJK = re.compile("[\u4e00-\u9fff\u3400-\u4dbf\u3040-\u30ff\uac00-\ud7af]")
+_INSIDE = re.compile(r"(?<=\d)[,，:：](?=\d)|(?<=[!-~])(?:[.:?;!](?=[a-z\d/])|\.(?=[A-Z](?![a-z ])))")
 _LOOK_BACK_CHARS = 24
 _MAX_CHARS_PER_TOKEN = 64  # so that the search in a text with no marks does not take quadratic time
 
@@ -34,8 +36,9 @@ def _tidied(text: str) -> str:
 
 def _split(text: str, marks: str) -> list[str]:
     """Splits a text after each of `marks` and the closing quotes or brackets that follow it."""
-    parts = re.findall(f"[^{marks}]*[{marks}][{_CLOSERS}]*|[^{marks}]+", text)
-    return [part.strip() for part in parts if part.strip()]
+    ends = [mark.end() for mark in re.finditer(f"[{marks}][{_CLOSERS}]*", text) if not _INSIDE.match(text, mark.start())]
+    parts = (text[start:end].strip() for start, end in itertools.pairwise([0, *ends, len(text)]))
+    return list(filter(None, parts))
 
 
 def _pieces(text: str, count: CountTokens, budget: int) -> Iterator[str]:
@@ -71,4 +74,5 @@ def _cut(text: str, reach: int, count: CountTokens, budget: int) -> int:
         else:
             high = middle - 1
     ends = range(fits, max(fits - _LOOK_BACK_CHARS, 0), -1)
-    return next((end for end in ends if text[end - 1] in f" {_SENTENCE_MARKS}{_CLAUSE_MARKS}"), fits)
+    breaks = (end for end in ends if text[end - 1] in f" {_SENTENCE_MARKS}{_CLAUSE_MARKS}")
+    return next((end for end in breaks if not _INSIDE.match(text, end - 1)), fits)

@@ -1,5 +1,6 @@
 """Builds the Nano talker's prompts, which are Local's with every field left empty."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,12 +9,16 @@ from omnijax.errors import InputError
 from omnijax.families.moss_local.model import LocalTalker
 from omnijax.families.moss_local.prompts import LocalPrompts
 from omnijax.families.moss_nano import chunks as nano_chunks
+from omnijax.families.moss_nano.cleaning import clean
 from omnijax.options import Options
 from omnijax.speech.prompt import Prompt, SpeakerCodes, Turn, clips_of
 from omnijax.text import splitting
+from omnijax.text.rewriting import Rewritten
 from omnijax.text.tokenizer import AnyTokenizer
 
 CHUNK_TOKENS = 75
+
+_JOINED_LINES = re.compile(r"(?<=[a-z][.!?])(?=[A-Z][a-z ])")  # The cleaning leaves no space between them.
 
 
 class NanoPrompts(LocalPrompts):
@@ -23,9 +28,11 @@ class NanoPrompts(LocalPrompts):
     speakers = 1
     levels_references = False
     turns_remembered = 0
+    spells_numbers = True
 
     def __init__(self, model: LocalTalker, tokenizer: AnyTokenizer) -> None:
         super().__init__(model, tokenizer)
+        self.knows_pauses = False
         self.defaults = Options(temperature=0.8, top_k=25, top_p=0.95, repetition_penalty=1.2, max_frames=375)
 
     def build(self, text: str, references: SpeakerCodes, options: Options, before: Sequence[Turn] = ()) -> Prompt:
@@ -39,8 +46,18 @@ class NanoPrompts(LocalPrompts):
 
     def pieces(self, text: str, most: int, *, by_sentence: bool) -> list[str]:
         """Cuts a text into pieces by their count of tokens, and not of letters."""
-        parts = splitting.pieces(text, most, by_sentence=True) if by_sentence else [text]
+        parts = [text]
+        if by_sentence:
+            parts = splitting.pieces(_JOINED_LINES.sub(" ", text), most, by_sentence=True)
         return [chunk for part in parts for chunk in nano_chunks.chunks(part, self._count_tokens, CHUNK_TOKENS)]
+
+    def clean(self, text: Rewritten) -> None:
+        clean(text)
+
+    def cleaned_options(self, options: Options) -> Options:
+        """Cleans a reference's transcript as the text is cleaned."""
+        clean(transcript := Rewritten(options.get("ref_text") or ""))
+        return {**options, "ref_text": transcript.text} if transcript.text else options
 
     def pause_s(self, piece: str) -> float:
         """Returns the seconds of silence after `piece`, which are longer if it has only a few words."""
