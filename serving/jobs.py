@@ -99,6 +99,7 @@ class Job:
         self._arrived = arrived or time.monotonic()
         self.stats = SpeechStats(service.tts.sample_rate, self.validated.narrator.seed)
         self.abort_reason = "closed"
+        self.notices: tuple[str, ...] = ()  # about its text
         self.size = self._on_disk = 0  # bytes of audio so far
         self._owns_feed = self._ended = False
         self._first_audio_s: float | None = None
@@ -118,7 +119,7 @@ class Job:
     ) -> Self:
         """Starts a text on a feed of its own, which ends with it. The engine gets it once an encoder has room."""
         job = cls(service, Feed(service, validated, streamed=streamed, one_text=True), request_id, arrived)
-        job._owns_feed = True
+        job._owns_feed, job.notices = True, validated.narrator.notices(pieces)
         job._waited_s = await job.feed.enter()
         try:
             job.feed.narration.say(pieces)
@@ -204,11 +205,11 @@ class Job:
         cues = (
             {"subtitles": subtitles(stats.segments, subtitle_format, self.validated.speed)} if subtitle_format else {}
         )
-        return {"finish_reason": stats.finish_reason, "usage": usage, **cues}
+        return {"finish_reason": stats.finish_reason, "usage": usage, **cues, **_warning(stats.notices)}
 
-    def warning(self, text: str) -> dict[str, str]:
-        """Returns a field that says what the model cannot read well, if there is any such thing."""
-        return {"warning": "; ".join(notices)} if (notices := self.validated.narrator.notices(text)) else {}
+    def warning(self) -> dict[str, str]:
+        """Returns a field that says what the model cannot read well or has spoken too briefly, if there is any."""
+        return _warning([*self.notices, *self.stats.notices])
 
     def abort(self, reason: str) -> None:
         """Accounts for a text that will not be finished."""
@@ -232,6 +233,8 @@ class Job:
             self._waited_s += event.waited_s
             if event.guard:
                 self._service.monitor.count("guarded", event.guard)
+            if event.redrawn:
+                self._service.monitor.count("guarded", "redrawn")
             return
         now = self.elapsed_s
         if self._first_audio_s is None:
@@ -249,3 +252,7 @@ class Job:
             Summary(stats.finish_reason, *sizes, elapsed_s, self._waited_s, *playing, key_name)
         )
         logger.info("%s: %s, %.2f s of audio in %.3f s", self.id, stats.finish_reason, stats.seconds, elapsed_s)
+
+
+def _warning(notices: Sequence[str]) -> dict[str, str]:
+    return {"warning": "; ".join(notices)} if notices else {}

@@ -16,6 +16,7 @@ JSON_VALUES = 500_000
 TEXT_CHARS = 100_000
 NAME_CHARS = 1000  # of a model, a voice, a language or an event
 LOCATION_CHARS = 8192  # of a path or a URL
+PRONUNCIATIONS = 1000  # in one request
 BATCH_ITEMS = 32
 OPEN_REQUESTS = 4096
 TEMPORARY_BYTES = 2 << 30  # of the whole replies that wait on the disk

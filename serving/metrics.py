@@ -73,7 +73,10 @@ class Metrics:
         self.succeeded = self._by("requests_success", "Texts spoken", "finished_reason", ("stop", "length"))
         self.failed = self._by("requests_failed", "Errors", "reason", ("invalid", "overloaded", "error"))
         self.aborted = self._by("speech_stream_aborted", "Texts given up", "reason", ("closed", "cancelled", "error"))
-        self.guarded = self._by("guard_stops", "Pieces that a guard cut off", "guard", ("runaway", "loop", "silence"))
+        guards = ("runaway", "loop", "silence", "short", "redrawn")
+        self.guarded = self._by(
+            "guard_stops", "Pieces that a guard cut off, drew again or found short", "guard", guards
+        )
         self._transcribed = counter("transcriptions", "Clips that were transcribed")
         self._heard_audio = counter("transcribed_audio_seconds", "Seconds of audio in those clips")
         self._heard_latency = histogram("transcription_latency_s", "From the end of the upload to the transcript")

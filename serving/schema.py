@@ -19,6 +19,7 @@ OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-1
 
 Text = Annotated[str, Field(max_length=limits.TEXT_CHARS)]
 Name = Annotated[str, Field(max_length=limits.NAME_CHARS)]
+Respellings = Annotated[dict[str, str], Field(max_length=limits.PRONUNCIATIONS)]
 Frames = Annotated[int, Field(ge=1, le=10**9)]
 
 _SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "repetition_window", "stop_temperature", "seed")
@@ -31,6 +32,8 @@ _UNCHANGED_OPTIONS = (
     "sound_event",
     "ambient_sound",
     "user_text",
+    "normalize",
+    "pronunciations",
 )
 _DURATION_PREFIX = re.compile(r"\s*\$\{token:(\d{1,9})\}")
 
@@ -62,7 +65,7 @@ class SpeechFields(pydantic.BaseModel):
     model: Name | None = Field(None, description="The served name, or one of OpenAI's speech models")
     voice: Name | CustomVoice | None = Field(None, description="A stored voice, or one of OpenAI's names")
     instructions: Text | None = Field(None, description="How to speak")
-    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] | None = None
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"] | None = None
     speed: float | None = Field(None, ge=0.25, le=4, description="The pitch is kept")
     sample_rate: int | None = Field(None, description="Of the reply, in Hz")
     channels: int | None = Field(None, description="1 or 2")
@@ -76,8 +79,8 @@ class SpeechFields(pydantic.BaseModel):
     ambient_sound: Text | None = None
     user_text: Text | None = Field(None, description="What the speech replies to")
     duration_seconds: float | None = Field(None, ge=0, le=86400, description="A wish, and never a cut-off")
-    duration_frames: Frames | None = Field(None, description="The same, in frames of 80 ms")
-    max_new_tokens: int | None = Field(None, ge=1, description="A cap, in frames of 80 ms")
+    duration_frames: Frames | None = Field(None, description="The same, in frames")
+    max_new_tokens: int | None = Field(None, ge=1, description="A cap, in frames: 80 ms for MOSS, 46 ms for Audio8")
     seed: int | None = Field(None, description="Makes the speech repeatable. By default it is random, and in X-Seed")
     temperature: float | None = None
     top_k: int | None = None
@@ -87,6 +90,8 @@ class SpeechFields(pydantic.BaseModel):
     stop_temperature: float | None = Field(None, description="For the decision to stop")
     num_codebooks: int | None = None
     split: Literal["auto", "sentence", "none"] | None = Field(None, description="How a long text is cut into prompts")
+    normalize: bool | None = Field(None, description="Speaks numbers and dates as words, and drops Markdown and emoji")
+    pronunciations: Respellings | None = Field(None, description="Words and their respellings, beside the server's own")
     subtitles: Literal["srt", "vtt"] | None = Field(None, description="Returned in the last event, or a batch result")
 
     speaker: Name | CustomVoice | None = Field(None, description="Another name for voice")

@@ -6,6 +6,7 @@ import functools
 from omnijax.api import TextToSpeech
 from omnijax.audio.formats import Layout
 from omnijax.errors import InputError
+from omnijax.options import Options
 from omnijax.serving.base_service import BaseService
 from omnijax.serving.encoding.admission import Admission
 from omnijax.serving.encoding.runners import start_runners
@@ -16,6 +17,8 @@ from omnijax.serving.schema import OPENAI_MODELS, SpeechFields, data_of
 from omnijax.serving.settings import ServerSettings
 from omnijax.serving.unused_fields import drop_unused
 from omnijax.speech.narrator import Narrator
+from omnijax.text.pieces import Piece
+from omnijax.text.pronunciations import Pronunciations
 from omnijax.voices.references import Clip, WrappedClip
 
 _QUICK_TEXT_CHARS, _QUICK_REFERENCE_CHARS = 2000, 2 << 20  # each about a millisecond of work
@@ -46,6 +49,7 @@ class Service(BaseService):
         self.tts = tts
         self.clips, self.texts = ClipPool(), ThreadPool(2, "omnijax-texts")
         self.admission = admission or Admission(start_runners(0))
+        self._pronunciations = Pronunciations(settings.pronunciations or {})
         self._fetching = ThreadPool(16, "omnijax-fetching")
 
     async def validate(self, fields: SpeechFields, default_format: str) -> ValidatedRequest:
@@ -57,6 +61,7 @@ class Service(BaseService):
         drop_unused(fields, self.tts, self.compat)
         tts, file_format = self.tts, fields.response_format or default_format
         layout, options = fields.layout(file_format, tts.layout, self.compat), fields.options(tts.frame_s)
+        self._add_text_defaults(options)
         if fields.ref_audio_2 and not tts.requests.prompts.is_dialogue:
             raise InputError("this model speaks in one voice; ref_audio_2 is for a dialogue model", "ref_audio_2")
         if fields.ref_audio_2 and not fields.ref_audio:
@@ -76,9 +81,9 @@ class Service(BaseService):
         finally:
             release()
 
-    async def pieces(self, narrator: Narrator, text: str) -> list[str]:
+    async def pieces(self, narrator: Narrator, text: str) -> list[Piece]:
         """Returns the text of each prompt. A long text is cut up, and its first prompt tried, off the event loop."""
-        if len(text) + narrator.option_chars <= _QUICK_TEXT_CHARS:
+        if len(text) + narrator.option_chars <= _QUICK_TEXT_CHARS and not narrator.reader.spells(text):
             return narrator.pieces(text)
         return await self.texts.run(narrator.checked_pieces, text)
 
@@ -87,6 +92,14 @@ class Service(BaseService):
         if place[:5].lower() == "data:":
             return WrappedClip(place, functools.partial(data_of, place))
         return await self._fetching.run(self.settings.allowed.read, place)
+
+    def _add_text_defaults(self, options: Options) -> None:
+        """Fills in the server's `normalize`, and puts a request's respellings over the server's."""
+        if options.get("normalize") is None:
+            options["normalize"] = self.settings.normalize
+        own = options.get("pronunciations")
+        table = Pronunciations(own).over(self._pronunciations) if own else self._pronunciations
+        options["pronunciations"] = table or None
 
     def _is_known(self, clip: Clip) -> bool:
         if not isinstance(clip, WrappedClip):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,7 @@ from omnijax.errors import InputError
 from omnijax.logs import LogSettings
 from omnijax.serving.allow_list import AllowList
 from omnijax.serving.keys import Keys
+from omnijax.text.pronunciations import Pronunciations
 
 Granularity = Literal["none", "sentence", "clause"]
 
@@ -75,6 +77,8 @@ class ServerSettings:
     api_keys_file: Path | None = None
     drain_s: float = 60  # how long open requests may go on once the server has been told to stop
     listen_early: bool = False  # The port is open while the server starts and while it drains.
+    normalize: bool | None = None  # for a request that does not say
+    pronunciations: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)  # under a request's own
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
@@ -82,6 +86,7 @@ class ServerSettings:
                 "the API key is empty; give a key, or leave out --api-key and OMNIJAX_API_KEY to serve without one"
             )
         self.keys()  # A wrong file is refused before the model loads.
+        Pronunciations(self.pronunciations or {})
 
     def keys(self) -> Keys:
         """Reads the keys that requests may send."""

@@ -1,12 +1,23 @@
 """The command `omnijax serve`."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from omnijax.cli.flags import Codec, Dtype, Model, Quantize, RandomWeights, Variant, VoicesDir
+from omnijax.cli.flags import (
+    Codec,
+    Dtype,
+    Model,
+    Normalize,
+    Pronunciations,
+    Quantize,
+    RandomWeights,
+    Variant,
+    VoicesDir,
+)
 from omnijax.cli.support import require_extra
 from omnijax.errors import InputError
 from omnijax.logs import Level, LogSettings, log_to_stderr
@@ -77,10 +88,13 @@ def serve(
     transcriber: Annotated[
         str | None, typer.Option(help="A model such as whisper-base, which adds transcriptions and word times.")
     ] = None,
+    normalize: Normalize = None,
+    pronunciations: Pronunciations = None,
 ) -> None:
     """Serve OpenAI's speech or transcription API. Flags that name one thing of a list may be repeated."""
     from omnijax.serving.allow_list import AllowList
     from omnijax.serving.settings import Launch, ServerSettings, compat_named
+    from omnijax.text.pronunciation_files import read_pronunciations
 
     log_to_stderr(log := LogSettings(log_level, log_format))
     if os.environ.get("OMNIJAX_API_KEYS_FILE") == "" and not api_keys_file:
@@ -91,6 +105,8 @@ def serve(
     keys_file = api_keys_file and api_keys_file.expanduser().absolute()
     sites = tuple(allow_origin or ())
     settings = ServerSettings(compat_named(compat), api_key, allowed, sites, keys_file, drain_timeout, listen_early)
+    respellings = read_pronunciations(pronunciations) if pronunciations else None
+    settings = dataclasses.replace(settings, normalize=normalize, pronunciations=respellings)
     launch = Launch(
         model=model,
         codec=codec,

@@ -86,7 +86,10 @@ class LiveReading:
         self._begun += self._live.write(text)
 
     def _pause(self, seconds: float) -> None:
-        self._pause_s, self._total_pause_s = pauses.checked_pause(self._pause_s + seconds), self._total_pause_s + seconds
+        self._pause_s, self._total_pause_s = (
+            pauses.checked_pause(self._pause_s + seconds),
+            self._total_pause_s + seconds,
+        )
         pauses.check_total(self._total_pause_s)
         if self._live:
             self._live.end()

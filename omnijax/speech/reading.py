@@ -34,7 +34,13 @@ class Reader:
         self.rewrites = self.spells_numbers or bool(self._table)
         self.options = prompts.cleaned_options(options) if self._cleans else options
 
-    def pieces(self, text: str, cut: Callable[[str], list[str]], before: str = "", wordless_s: float = WORDLESS_S) -> list[Piece]:
+    def spells(self, text: str) -> bool:
+        """Tells whether a text goes through the rules for numbers, which take a second to load."""
+        return self.normalizes or (self.spells_numbers and bool(re.search(r"\d", text)))
+
+    def pieces(
+        self, text: str, cut: Callable[[str], list[str]], before: str = "", wordless_s: float = WORDLESS_S
+    ) -> list[Piece]:
         """Returns the prompts and the pauses of a text. `cut` cuts the text between two pauses into prompts."""
         if not (self._prompts.needs_text or has_speech(text)):
             return [Piece.as_written(text)]
@@ -45,7 +51,9 @@ class Reader:
                 pieces.append(Piece.silence(run))
                 continue
             parts = cut(run.text)
-            spans = letter_spans(run.text, parts) if len(parts) > 1 or len(run.text) < len(text) else [(0, len(run.text))]
+            spans = (
+                letter_spans(run.text, parts) if len(parts) > 1 or len(run.text) < len(text) else [(0, len(run.text))]
+            )
             for part, span in zip(parts, spans, strict=True):
                 if has_speech(part := self._prompts.cleaned_piece(part) if self._cleans else part):
                     places.append((len(pieces), run, span))
@@ -101,7 +109,7 @@ class Reader:
             spoken.edit(hide(_limited(self._table.edits(spoken.text), len(spoken.text))))
         if self.normalizes:
             markdown.drop_marks(spoken)
-        if self.spells_numbers and (self.normalizes or re.search(r"\d", spoken.text)):
+        if self.spells(spoken.text):
             from omnijax.text.numerals.spelling import spelling_edits  # Its patterns take a while to compile.
 
             spoken.edit(spelling_edits(spoken.text, self._language(), numerals_only=not self.normalizes, before=before))

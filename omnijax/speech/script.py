@@ -265,7 +265,10 @@ class SpeechScript(Script):
         assert speaking.finished
         counts = len(request.rows), request.audio_rows, speaking.finished.waited_s
         outcome = result.frames, reason, "short" if is_short else guard
-        return [*actions, Emit(Spoken(said.written, *outcome, *counts, last, said, speaking.num_samples + gap, redrawn))]
+        return [
+            *actions,
+            Emit(Spoken(said.written, *outcome, *counts, last, said, speaking.num_samples + gap, redrawn)),
+        ]
 
     def _end_text(self) -> bool:
         """Moves on to the next text if this one has no piece or no frame left, and returns whether it did."""

@@ -52,7 +52,11 @@ def drop_unseen(text: Rewritten) -> None:
     text.edit(
         edit
         for link in _LINK.finditer(text.text)
-        for edit in ((link.start(), link.start(1), ""), (link.end(1), link.start(2), " "), (link.end(2), link.end(), ""))
+        for edit in (
+            (link.start(), link.start(1), ""),
+            (link.end(1), link.start(2), " "),
+            (link.end(2), link.end(), ""),
+        )
     )
 
 

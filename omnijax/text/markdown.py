@@ -11,7 +11,9 @@ from omnijax.text.rewriting import Edit, Rewritten
 from omnijax.text.scripts import WIDE
 
 _FENCE = re.compile(r"[ \t>]{0,16}(?:(?:[-*+]|\d{1,3}\.) )?(`{3,}(?!.*`)|~{3,}(?!.*~))(.*)")
-_MAY_BE_FENCE = re.compile(r"[ \t>]{0,16}(?:(?:[-*+]|\d{1,3}\.) )?(?:[`~]{0,2}|(?:```|~~~).{0,200})|[ \t>]{0,16}[-*+\d.]{1,4}")
+_MAY_BE_FENCE = re.compile(
+    r"[ \t>]{0,16}(?:(?:[-*+]|\d{1,3}\.) )?(?:[`~]{0,2}|(?:```|~~~).{0,200})|[ \t>]{0,16}[-*+\d.]{1,4}"
+)
 _PICTURE = (
     "[\U0001f000-\U0001faff\u2600-\u266c\u2670-\u27bf\u2b05-\u2b07\u2b1b\u2b1c\u2b50\u2b55\u231a\u231b\u2328"
     "\u23cf-\u23fa\u25aa\u25ab\u25b6\u25c0\u25fb-\u25fe\u2934\u2935]|[\u2139-\u21aa\u24c2\u3030\u303d\u3297\u3299]\ufe0f"
@@ -103,7 +105,9 @@ def _gap(match: re.Match[str]) -> str:
     """Returns the space that must stay where an emoji stood between two words."""
     before, after = match.string[max(match.start() - 1, 0) : match.start()], match.string[match.end() : match.end() + 1]
     is_sign = match[0][0] in "\ufe0f\u20e3™®"
-    return " " * bool(before.strip() and after.strip() and after not in ".,!?;:" and not is_sign and not _WIDE.match(after))
+    return " " * bool(
+        before.strip() and after.strip() and after not in ".,!?;:" and not is_sign and not _WIDE.match(after)
+    )
 
 
 def _line_marks(text: str) -> Iterator[Edit]:
@@ -119,8 +123,14 @@ def _line_marks(text: str) -> Iterator[Edit]:
         yield start, marks.end(), "\n" * stands_alone
         if (marks[1] or "").startswith("|"):
             comma = "，" if _WIDE.search(line[0]) else ", "
-            yield from ((*wall.span(), comma * (wall.end() < end)) for wall in _CELL_WALL.finditer(text, marks.end(), end))
-        elif (marks[1] or "").startswith("#") and (closed := line[0].rstrip("# ")) != line[0] and " #" in line[0][len(closed) :]:
+            yield from (
+                (*wall.span(), comma * (wall.end() < end)) for wall in _CELL_WALL.finditer(text, marks.end(), end)
+            )
+        elif (
+            (marks[1] or "").startswith("#")
+            and (closed := line[0].rstrip("# ")) != line[0]
+            and " #" in line[0][len(closed) :]
+        ):
             yield max(start + len(closed), marks.end()), end, ""
         if stands_alone and not (after[:1].islower() and (marks[1] or "-")[0] not in "#|"):  # An item may be wrapped.
             yield end, end, "\n\n"

@@ -87,7 +87,9 @@ def widened(written: str, spans: Sequence[tuple[int, int]]) -> list[tuple[int, i
     return list(zip(edges[1:-1:2], edges[2::2], strict=True))
 
 
-def words_of(written: str, written_span: tuple[int, int], spoken: Rewritten, spoken_span: tuple[int, int]) -> list[Word]:
+def words_of(
+    written: str, written_span: tuple[int, int], spoken: Rewritten, spoken_span: tuple[int, int]
+) -> list[Word]:
     """Pairs the words in a stretch of a written text with those in the stretch that was made of it."""
     tokens = [match.span() for match in _WORD.finditer(written, *written_span) if match[1]]
     starts, groups = [start for start, _ in tokens], list[list[int]]()

@@ -117,5 +117,7 @@ def _last_break(text: str, limit: int | None = None) -> int:
         if ends := [m.end() for m in pattern.finditer(text, limit // 3, limit + 12) if m.start() < limit]:
             return ends[-1]
     # A vowel sign or an accent stays with its letter.
-    letters = (at for at in range(limit, max(limit - 4, 0), -1) if unicodedata.category(text[at : at + 1] or " ")[0] != "M")
+    letters = (
+        at for at in range(limit, max(limit - 4, 0), -1) if unicodedata.category(text[at : at + 1] or " ")[0] != "M"
+    )
     return next(letters, limit)

@@ -121,9 +121,7 @@ async def _write_result(service: Service, outlet: Outlet, index: int, result: Jo
         **vars(validated.layout),
     }
     fields["seed"] = validated.narrator.seed if item.seed is None else item.seed
-    head = _unclosed(
-        index=index, status="success", **fields, **result.outcome(item.subtitles), **result.warning(item.input)
-    )
+    head = _unclosed(index=index, status="success", **fields, **result.outcome(item.subtitles) | result.warning())
     await outlet.write(head + b', "audio_data": "')
     async for block in result.blocks():
         await outlet.write(base64.b64encode(block))

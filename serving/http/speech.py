@@ -10,7 +10,7 @@ from typing import Any
 import fastapi
 from starlette.exceptions import HTTPException
 
-from omnijax.audio.formats import MEDIA_TYPES
+from omnijax.audio.formats import G711_FORMATS, MEDIA_TYPES
 from omnijax.serving.http.replies import LiveResponse, Outlet, header_text
 from omnijax.serving.jobs import Job
 from omnijax.serving.keys import current_key
@@ -52,13 +52,13 @@ async def _speak(service: Service, body: SpeechRequest, request_id: str, arrived
         "Content-Type": "text/event-stream" if delivery == "sse" else MEDIA_TYPES[validated.file_format],
         "X-Sample-Rate": validated.layout.sample_rate,
         "X-Channels": validated.layout.channels,
-        "X-Bit-Depth": 16,
+        "X-Bit-Depth": 8 if validated.file_format in G711_FORMATS else 16,
         "X-Seed": validated.narrator.seed if body.seed is None else body.seed,
         "X-Ignored-Fields": header_text(body.ignored),
-        "X-Warning": header_text(validated.narrator.notices(body.input), "; "),
     }
     try:
         with await Job.alone(service, validated, pieces, request_id, arrived, streamed=delivery != "whole") as job:
+            outlet.headers["X-Warning"] = header_text(job.notices, "; ")
             if delivery == "whole":
                 await _send_whole(service, job, outlet, body.subtitles)
             else:
@@ -108,6 +108,7 @@ def _closing_headers(job: Job) -> dict[str, object]:
     return {
         "Content-Length": job.size,
         "X-Finish-Reason": job.stats.finish_reason,
+        "X-Warning": header_text([*job.notices, *job.stats.notices], "; "),
         "X-Prompt-Tokens": inputs,
         "X-Completion-Tokens": outputs,
         "X-Engine-Time": f"{job.elapsed_s:.3f}",

@@ -6,7 +6,7 @@ import contextlib
 import json
 import time
 import uuid
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import fastapi
 import pydantic
@@ -16,18 +16,26 @@ from omnijax.errors import InputError, OverloadedError
 from omnijax.serving import limits
 from omnijax.serving.errors import Failure, Refusal
 from omnijax.serving.jobs import Job
-from omnijax.serving.schema import CustomVoice, Name, SpeechFields, Text, TextFields
+from omnijax.serving.schema import CustomVoice, Name, Respellings, SpeechFields, Text, TextFields
 from omnijax.serving.service import Service
 from omnijax.serving.sockets.session import Session
 from omnijax.serving.unused_fields import drop_unused
+from omnijax.text.pronunciations import Pronunciations
 
 # The rest of a client's instructions beg a chat model to read the text and not answer it.
 _STYLE_MARK = "Delivery instructions:"
+_FORMATS = {"audio/pcm": "pcm", "audio/pcmu": "mulaw", "audio/pcma": "alaw"}
 
 
 class _Format(pydantic.BaseModel):
-    type: Literal["audio/pcm"] = "audio/pcm"
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: int = pydantic.Field(default=24000, ge=4000, le=192_000)
+
+    @pydantic.model_validator(mode="after")
+    def _default_to_the_telephones_rate(self) -> Self:
+        if self.type != "audio/pcm" and "rate" not in self.model_fields_set:
+            self.rate = 8000
+        return self
 
 
 class _Output(pydantic.BaseModel):
@@ -45,13 +53,14 @@ class _SessionOptions(pydantic.BaseModel):
 
     audio: _Audio = _Audio()
     instructions: Text | None = None
+    normalize: bool | None = None
+    pronunciations: Respellings | None = None
 
     def over(self, earlier: "_SessionOptions") -> "_SessionOptions":
         changed = {name: value for name, value in self.audio.output if value is not None}
         audio = _Audio(output=earlier.audio.output.model_copy(update=changed))
-        return _SessionOptions(
-            audio=audio, instructions=earlier.instructions if self.instructions is None else self.instructions
-        )
+        given = {name: value for name in _SessionOptions.model_fields if (value := getattr(self, name)) is not None}
+        return earlier.model_copy(update=given | {"audio": audio})
 
 
 class _Part(pydantic.BaseModel):
@@ -103,6 +112,7 @@ class RealtimeSession(Session):
             fields = SpeechFields.model_validate({"voice": settings.audio.output.voice})
             drop_unused(fields, self.service.tts, self.service.compat)
             self.service.tts.speakers.store.check_name(fields.voice_name or "")
+            Pronunciations(settings.pronunciations or {})  # A bad table is refused now.
             self._settings = settings
             await self.send("session.updated", session=self._session())
         elif kind == "response.create":
@@ -143,6 +153,9 @@ class RealtimeSession(Session):
                 "input": " ".join(part.text for item in asked.input for part in item.content),
                 "instructions": (settings.instructions or "").partition(_STYLE_MARK)[2].strip() or None,
                 "sample_rate": (output.format or _Format()).rate,
+                "response_format": _FORMATS[(output.format or _Format()).type],
+                "normalize": settings.normalize,
+                "pronunciations": settings.pronunciations,
                 "channels": 1,
                 "voice": output.voice,
                 "speed": output.speed,
@@ -172,6 +185,7 @@ class RealtimeSession(Session):
                     job.abort_reason = self._stop_reason
             await self.send("response.output_audio.done", **place)
             response["usage"] = job.outcome()["usage"]
+            response |= job.warning()
             cut_off = job.stats.finish_reason == "length"
             status, details = ("incomplete", {"reason": "max_output_tokens"}) if cut_off else ("completed", {})
         except Exception as error:

@@ -21,6 +21,7 @@ from omnijax.serving.settings import Granularity
 from omnijax.serving.sockets.session import POLICY_VIOLATION, RESTARTING, Session
 from omnijax.speech.prompting import check_unicode
 from omnijax.text import splitting
+from omnijax.text.markdown import CodeBlocks
 
 _QUICK_CHARS = 2000
 
@@ -60,6 +61,7 @@ class TextSession(Session):
         self._heard: Feed | None = None  # It keeps its place on an encoder until its utterance has been sent.
         self._granularity: Granularity | None = None  # None for speech that follows the text token by token
         self._text = ""  # not yet a whole unit
+        self._code: CodeBlocks | None = None  # It drops code before the text is cut, if the text is normalised.
         self._live: _Unit | None = None  # being spoken while it is written
         self._user = Options()  # what the next unit replies to
         self._outbox: collections.deque[_Unit | dict[str, Any]] = collections.deque()
@@ -132,6 +134,7 @@ class TextSession(Session):
         if self._heard:
             self._heard.leave()
         self._outbox.clear()
+        self._code = self._code and CodeBlocks()
         self._sender, self._live, self._text, self._waiting_chars, self._user = None, None, "", 0, Options()
 
     async def _configure(self, message: dict[str, Any]) -> None:
@@ -142,11 +145,13 @@ class TextSession(Session):
         if config.subtitles:
             raise InputError("subtitles are not sent on a socket; each audio.done has its duration_s", "subtitles")
         validated = await self.service.validate(config, "pcm" if config.stream_audio else compat.socket_format)
-        await self.service.texts.run(validated.narrator.checked_pieces, ".")  # so that a bad option is refused now
+        # A bad option is refused now, and the rules for numbers are loaded off the event loop.
+        await self.service.texts.run(validated.narrator.checked_pieces, "Page 1.")
         self._feed = Feed(self.service, validated, streamed=bool(config.stream_audio))
         self._granularity = config.split_granularity or (
             None if validated.narrator.takes_live_text else compat.socket_granularity
         )
+        self._code = CodeBlocks() if validated.narrator.reader.normalizes and self._granularity else None
         self.idle_limit_s = limits.IDLE_S
         if nested or compat.acknowledges_config:
             chosen = {"stream_audio": self._feed.streamed, "split_granularity": self._granularity}
@@ -156,7 +161,7 @@ class TextSession(Session):
         if self._waiting_chars + len(self._text) + len(text) > limits.TEXT_CHARS:
             raise InputError(f"at most {limits.TEXT_CHARS} characters may wait to be spoken on a socket", "text")
         check_unicode(text)
-        self._text += text
+        self._text += self._code.add(text) if self._code else text
         if self._granularity is None:
             return self._write_live()
         if self._granularity == "none":
@@ -183,6 +188,7 @@ class TextSession(Session):
         if self._live is None and self._text.strip():
             self._working_feed().narration.begin(**self._opening())
             self._live = self._post_unit(self._text)
+            self._live.job.notices = self._live.job.validated.narrator.notices(self._text)
         if self._live:
             text, self._text = self._text, ""
             if self._live.chars >= 0:
@@ -191,7 +197,7 @@ class TextSession(Session):
                 self._live.job.feed.narration.write(text)
 
     async def _flush(self) -> None:
-        text, self._text = self._text.strip(), ""
+        text, self._text = (self._text + (self._code.flush() if self._code else "")).strip(), ""
         if self._live:
             self._live.job.feed.narration.end()
             self._live = None
@@ -206,7 +212,8 @@ class TextSession(Session):
             feed.narration.say(pieces, **self._opening())
         except Exception as error:
             return self._post({"type": "error", **_error_fields(self.service.failed(self.id, error)), "text": text})
-        self._post_unit(text).chars = len(text)
+        unit = self._post_unit(text)
+        unit.chars, unit.job.notices = len(text), feed.validated.narrator.notices(pieces)
         self._waiting_chars += len(text)
 
     def _working_feed(self) -> Feed:
@@ -241,6 +248,7 @@ class TextSession(Session):
     def _end_utterance(self) -> dict[str, Any]:
         ended = {"session_id": self.id, "utterance_index": self._utterance, "total_sentences": self._sentence}
         self._utterance += 1
+        self._code = self._code and CodeBlocks()
         self._sentence = self._segment = self._committed = 0
         return ended
 
@@ -270,7 +278,7 @@ class TextSession(Session):
             self._heard.leave()
         self._heard = job.feed
         layout = {"format": validated.file_format, **vars(validated.layout)}
-        await self.send("audio.start", **unit.place, sentence_text=unit.text, **layout, **job.warning(unit.text))
+        await self.send("audio.start", **unit.place, sentence_text=unit.text, **layout, **job.warning())
         try:
             with job:
                 await self._send_audio(job)

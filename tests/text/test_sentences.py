@@ -48,7 +48,10 @@ def test_sentences_are_cut_alike_however_they_arrive(want):
 
 
 def test_a_clause_does_not_end_within_a_number():
-    assert arriving("値段は１，２００円で，１０：３０に着く。", 1, clauses=True) == ["値段は１，２００円で，", "１０：３０に着く。"]
+    assert arriving("値段は１，２００円で，１０：３０に着く。", 1, clauses=True) == [
+        "値段は１，２００円で，",
+        "１０：３０に着く。",
+    ]
 
 
 def test_a_vowel_sign_stays_with_its_letter():

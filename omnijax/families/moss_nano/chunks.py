@@ -36,7 +36,9 @@ def _tidied(text: str) -> str:
 
 def _split(text: str, marks: str) -> list[str]:
     """Splits a text after each of `marks` and the closing quotes or brackets that follow it."""
-    ends = [mark.end() for mark in re.finditer(f"[{marks}][{_CLOSERS}]*", text) if not _INSIDE.match(text, mark.start())]
+    ends = [
+        mark.end() for mark in re.finditer(f"[{marks}][{_CLOSERS}]*", text) if not _INSIDE.match(text, mark.start())
+    ]
     parts = (text[start:end].strip() for start, end in itertools.pairwise([0, *ends, len(text)]))
     return list(filter(None, parts))
 

@@ -65,7 +65,9 @@ def _after(match: Match[str]) -> str:
     return match.string[match.end() : match.end() + 4].lstrip()
 
 
-@RULES.rule(r"\[S\d{1,2}\]|\[\d{1,3}\]|<\|\w{1,40}\|>|(?!mp[34])[a-zü]{1,5}[aeiouüvngr][1-5](?![\dA-Za-z])", is_numeral=False)
+@RULES.rule(
+    r"\[S\d{1,2}\]|\[\d{1,3}\]|<\|\w{1,40}\|>|(?!mp[34])[a-zü]{1,5}[aeiouüvngr][1-5](?![\dA-Za-z])", is_numeral=False
+)
 def _control(match: Match[str]) -> str:
     """Leaves a speaker's tag, a special token and Pinyin with its tone alone."""
     return match[0]
@@ -110,7 +112,9 @@ def _telephone(match: Match[str]) -> str | None:
 @RULES.rule(r"\d{3,40}(?![\d.,]\d|\d)")
 def _code(match: Match[str]) -> str | None:
     is_room = precedes(match, "室|房[间間]|号房|次(?:列车|航班)")
-    is_code = follows(match, r"(?:[电電]话|電話|热线|[拨撥]打?|致电|[号號][码碼]?|[编編]|[码碼]|房间|航班|\b[A-Z]{1,2})[是为:： ]*")
+    is_code = follows(
+        match, r"(?:[电電]话|電話|热线|[拨撥]打?|致电|[号號][码碼]?|[编編]|[码碼]|房间|航班|\b[A-Z]{1,2})[是为:： ]*"
+    )
     if is_room or (is_code and not re.match(_MEASURE_WORDS, _after(match))):
         return _digits(match[0], "幺")
     return _digits(match[0]) if follows(match, "[A-Za-z]") or (len(match[0]) > 9 and match[0][-3:] != "000") else None

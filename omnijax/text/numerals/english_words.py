@@ -4,7 +4,9 @@ import re
 
 from omnijax.text.numerals.rules import LONGEST_NAMED_DIGITS, number_name, table
 
-MONTH_NAMES = re.findall(r"\w+", "January February March April May June July August September October November December")
+MONTH_NAMES = re.findall(
+    r"\w+", "January February March April May June July August September October November December"
+)
 MONTHS = {spelling: name for name in MONTH_NAMES for spelling in (name, name[:3])} | {"Sept": "September"}
 WEEKDAYS = table("Mon=Monday; Tue Tues=Tuesday; Wed=Wednesday; Thu Thur Thurs=Thursday; Fri=Friday; Sat=Saturday")
 WEEKDAYS["Sun"] = "Sunday"
