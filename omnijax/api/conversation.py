@@ -115,7 +115,7 @@ def narrating(
     def events() -> Iterator[np.ndarray | Spoken]:
         while not isinstance(event := inbox.get(), Exception):
             if isinstance(event, Spoken) and event.notice:
-                logger.warning(event.notice)
+                logger.warning("%s: %.60r", event.notice, event.text)
             yield event
             if isinstance(event, np.ndarray):
                 narration.taken(event)

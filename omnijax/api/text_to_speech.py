@@ -173,7 +173,7 @@ class TextToSpeech:
     ) -> PieceRequest:
         """Returns what `engine.submit` takes: one prompt, with no splitting and no guard."""
         self.requests.check_text(text)
-        return self.requests.make(text, *self._voiced(ref_audio, voice, options))
+        return self.requests.make(self.requests.as_asked(text, options), *self._voiced(ref_audio, voice, options))
 
     def check_voice(self, clip: bytes, ref_text: str | None) -> None:
         """Raises if a stored voice with this clip and transcript would leave the model no room to speak."""

@@ -86,7 +86,7 @@ class Reader:
         return runs
 
     def rewritten(self, text: str, before: str = "") -> Rewritten:
-        """Returns a text respelt and normalised, with its pauses as models know them. `before` hints at its language."""
+        """Returns a text respelt and normalised, with its pauses as models know them. `before` is its context."""
         spoken = Rewritten(text)
         if self.rewrites:
             self._rewrite(spoken, before)

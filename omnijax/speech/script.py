@@ -63,8 +63,8 @@ class Spoken(NamedTuple):
     def notice(self) -> str | None:
         """Returns what the user should know about a piece that came out too short. It quotes none of the text."""
         if self.guard == "short":
-            return "some speech is far too short for its text, so words are probably missing"
-        return "some speech was far too short for its text, and was drawn again" if self.redrawn else None
+            return "the speech of a piece is far too short for its text, so words are probably missing"
+        return "a piece was far too short for its text, and was drawn again" if self.redrawn else None
 
 
 @dataclasses.dataclass

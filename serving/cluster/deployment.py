@@ -21,6 +21,7 @@ from omnijax.serving.address import bind, url_of
 from omnijax.serving.allow_list import AllowList
 from omnijax.serving.cluster.loopback import refuse_haproxy
 from omnijax.serving.settings import Launch, ServerSettings, compat_named
+from omnijax.text.pronunciation_files import read_pronunciations
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
     log_level: Level = "info"
     log_format: Literal["text", "json"] = "text"
     encoders: int | None = pydantic.Field(None, ge=0, le=64)
+    normalize: bool | None = None
+    pronunciations: Path | None = None
 
     def launch(self) -> Launch:
         """Returns what each replica is made from."""
@@ -69,6 +72,8 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
             origins=self.allow_origin,
             api_keys_file=Path(self.api_keys_file).expanduser().absolute() if self.api_keys_file else None,
             drain_s=self.drain_timeout,
+            normalize=self.normalize,
+            pronunciations=read_pronunciations(self.pronunciations.expanduser()) if self.pronunciations else None,
         )
         return Launch(
             model=self.model,

@@ -101,7 +101,8 @@ def _padded(match: Match[str]) -> str:
 
 
 @RULES.rule(
-    r"(?:\+\d{1,3}[ -]?)?(?:1[3-9]\d[ -]?\d{4}[ -]?\d{4}|\(?0\d{2,3}\)?[ -]?\d{3,4}[ -]?\d{4}|[48]00-?\d{3}-?\d{4})(?!\d)"
+    r"(?:\+\d{1,3}[ -]?)?(?:1[3-9]\d[ -]?\d{4}[ -]?\d{4}|\(?0\d{2,3}\)?[ -]?\d{3,4}[ -]?\d{4}"
+    r"|[48]00-?\d{3}-?\d{4})(?!\d)"
 )
 def _telephone(match: Match[str]) -> str | None:
     if re.match(_MEASURE_WORDS, _after(match)):

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -100,7 +99,7 @@ def _engine(language: str) -> Any:
 
 def _trimmed(match: re.Match[str], words: str) -> Edit:
     """Returns an edit that leaves out the first words if they stay, and keeps the rest apart from its neighbours."""
-    kept = os.path.commonprefix([match[0], words]).rfind(" ") + 1
+    kept = max((gap.end() for gap in re.finditer(" ", match[0]) if words.startswith(match[0][: gap.end()])), default=0)
     text, start, end, words = match.string, match.start() + kept, match.end(), words[kept:]
     before = " " * bool(_SPACED.match(words) and start and text[start - 1].isalpha() and text[start - 1] < "\u0250")
     after = " " * bool(_SPACED.match(words[-1:]) and re.match(r"[A-Za-z0-9$£€]", text[end : end + 1]))

@@ -182,7 +182,7 @@ def test_realtime_cancels_and_refuses(client, gate, streams):
         assert (talk.next()["response"]["status"], streams[0].cancelled) == ("cancelled", True)
         talk.send("response.cancel", response_id=name, event_id="mine")
         assert talk.next()["error"]["code"] == "response_cancel_not_active"
-        talk.send("session.update", session={"audio": {"output": {"format": {"type": "audio/pcmu"}}}})
+        talk.send("session.update", session={"audio": {"output": {"format": {"type": "audio/opus"}}}})
         assert "audio/pcm" in talk.next()["error"]["message"]
         talk.send("input_audio_buffer.append", audio="", event_id="mine")
         assert talk.next()["error"]["event_id"] == "mine"
