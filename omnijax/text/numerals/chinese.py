@@ -116,6 +116,7 @@ def _code(match: Match[str]) -> str | None:
     is_code = follows(
         match, r"(?:[电電]话|電話|热线|[拨撥]打?|致电|[号號][码碼]?|[编編]|[码碼]|房间|航班|\b[A-Z]{1,2})[是为:： ]*"
     )
+    is_code = is_code or (match[0] in ("110", "119", "120") and follows(match, "打"))
     if is_room or (is_code and not re.match(_MEASURE_WORDS, _after(match))):
         return _digits(match[0], "幺")
     return _digits(match[0]) if follows(match, "[A-Za-z]") or (len(match[0]) > 9 and match[0][-3:] != "000") else None

@@ -241,7 +241,7 @@ def _fraction(match: Match[str]) -> str | None:
         words = f"{say.number(str(above))} {say.number(str(below))}"
     elif follows(match, r"\b(?:on|by|until|due) ") and not precedes(match, " of") and above <= 12 and 4 < below <= 31:
         words = f"{say.MONTH_NAMES[above - 1]} {say.ordinal(below)}"
-    elif 0 < above < below and not follows(match, r"(?i:\b(?:scored?|rated|rating|page|step)(?: it| is|:)? )"):
+    elif 0 < above < below and not follows(match, r"(?i:\b(?:scored?|rated?|rating|page|step)(?: it| is|:)? )"):
         words = say.fraction(above, below)
     else:
         words = f"{say.number(str(above))} {'out of' if above <= below else 'over'} {say.number(str(below))}"

@@ -9,14 +9,14 @@ from omnijax.text import splitting
 from omnijax.text.numerals import chinese, english
 from omnijax.text.numerals.rules import ADDRESS, Rules
 from omnijax.text.rewriting import Edit
-from omnijax.text.scripts import HAN, HANGUL, KANA
+from omnijax.text.scripts import HAN, HANGUL, KANA, MARKS
 
 CONTEXT_CHARS = 200
 """How much of the text around a sentence decides its language, if the sentence alone does not."""
 
 _HAN, _KANA_OR_HANGUL = re.compile(f"[{HAN}]"), re.compile(f"[{KANA}{HANGUL}](?<!・)")
 _LATIN_WORD = re.compile(r"[A-Za-zÀ-ÖØ-öø-ɏḀ-ỿ]+(?:['’][A-Za-zÀ-ÿ]+)?")
-_OTHER_WORD = re.compile(rf"[^\W\d_A-Za-zª-ɏḀ-ỿ⅐-⅞{HAN}]{{2,}}")
+_OTHER_WORD = re.compile(rf"(?:[^\W\d_A-Za-zª-ɏḀ-ỿ⅐-⅞{HAN}]|[{MARKS}]){{2,}}")
 _NOT_PROSE = re.compile(rf"(?<![\w.%+-]){ADDRESS}|\[S\d+\]")
 _RIVALS = re.findall(r"\w+", "ca cs da de es et fi fr hr hu id it lt lv ms nl no pl pt ro sk sl sv sw tl tr vi")
 # How far the identifier's score for another language must lead that for English, or lag it, to be believed.
