@@ -22,7 +22,13 @@ Normalizer = Callable[[str], str]
 
 _LINES = Path(__file__).with_name("normalizer_sentences.tsv").read_text("utf-8").splitlines()
 SENTENCES = [(*line.split("\t"), "")[:3] for line in _LINES]
-_ALIKE = {r"\b(?:oh|o)\b(?!')": "zero", r"(?<=hundred) and|(?<=thousand) and": "", "metre": "meter", "幺": "一", "〇": "零"}
+_ALIKE = {
+    r"\b(?:oh|o)\b(?!')": "zero",
+    r"(?<=hundred) and|(?<=thousand) and": "",
+    "metre": "meter",
+    "幺": "一",
+    "〇": "零",
+}
 
 
 def is_right(text: str, reading: str, said: str) -> bool:
@@ -52,7 +58,9 @@ def normalizer(name: str, language: str) -> Normalizer | None:
     if name == "wetext":
         return library.Normalizer(lang=language, operator="tn").normalize
     if name == "num2words":  # It names a number, and does not find one.
-        return functools.partial(re.sub, r"\d+(?:,\d{3})*(?:\.\d+)?", lambda n: library.num2words(n[0].replace(",", "")))
+        return functools.partial(
+            re.sub, r"\d+(?:,\d{3})*(?:\.\d+)?", lambda n: library.num2words(n[0].replace(",", ""))
+        )
     if name == "cn2an":
         return functools.partial(library.transform, method="an2cn")
     return library.Normalizer(input_case="cased", lang=language).normalize

@@ -1,9 +1,10 @@
 """Reads a text while it is still arriving, and holds back only what more text could change."""
 
-from collections.abc import Callable
+import math
 
 from omnijax.errors import InputError
 from omnijax.speech.live_text import LivePiece, LiveText
+from omnijax.speech.prompt import LivePromptBuilder
 from omnijax.speech.reading import WORDLESS_S, Reader
 from omnijax.text import pauses, splitting
 from omnijax.text.markdown import CodeBlocks
@@ -19,14 +20,15 @@ class LiveReading:
     Plain text passes at once. Text that is respelt passes a clause at a time, and normalised text a sentence at a time.
     """
 
-    def __init__(self, reader: Reader, new_text: Callable[[], LiveText]) -> None:
-        self._reader, self._new_text = reader, new_text
+    def __init__(self, reader: Reader, prompts: LivePromptBuilder, piece_length: float) -> None:
+        self._reader, self._prompts, self._piece_length = reader, prompts, piece_length
         self._code = CodeBlocks() if reader.normalizes else None
         self._live: LiveText | None = None  # It begins at the first word, and again after each pause.
         self._held = self._before = ""
         self._marks: list[str] = []  # that no word has followed yet
         self._begun: list[LivePiece | Piece] = []
         self._pause_s = self._total_pause_s = 0.0
+        self._length = 0  # of the open piece, if its text is rewritten
         self._is_blank, self._is_wordless = True, True
 
     def write(self, text: str) -> list[LivePiece | Piece]:
@@ -64,9 +66,14 @@ class LiveReading:
         return self._begun
 
     def _read_rewritten(self, part: str) -> None:
-        space = part[len(part.rstrip()) :]
-        for piece in self._reader.pieces(part, lambda run: [run.strip()], self._before, wordless_s=0):
+        pieces = self._reader.pieces(part, self._cut, self._before, wordless_s=0)
+        for piece in pieces:
+            space = part[len(part.rstrip()) :] if piece is pieces[-1] else " "
             if piece:
+                self._length += (length := splitting.spoken_length(piece))
+                if self._live and self._length > self._piece_length:  # A written word never lies in two pieces.
+                    self._close()
+                    self._length = length
                 self._say(piece + space)
                 assert self._live
                 self._live.piece.sources.append(Piece.of(piece, piece.written.strip() + space, piece.find_words))
@@ -74,13 +81,18 @@ class LiveReading:
                 self._pause(piece.pause_s)
         self._before = (self._before + part)[-_CONTEXT_CHARS:]
 
+    def _cut(self, run: str) -> list[str]:
+        return splitting.pieces(run.strip(), int(min(self._piece_length, 3 * len(run))))
+
     def _say(self, text: str) -> None:
         if not self._live:
             self._marks.append(text)
             if not splitting.has_words(text):
                 return
             text = "".join(self._marks)
-            text, self._marks, self._live = text.lstrip() if self._total_pause_s else text, [], self._new_text()
+            text, self._marks = text.lstrip() if self._total_pause_s else text, []
+            length = math.inf if self._reader.rewrites else self._piece_length
+            self._live = LiveText(self._prompts, self._reader.options, length)
             self._pause_s, self._is_wordless = 0, False
             self._begun.append(self._live.piece)
         self._begun += self._live.write(text)
@@ -91,7 +103,10 @@ class LiveReading:
             self._total_pause_s + seconds,
         )
         pauses.check_total(self._total_pause_s)
+        self._close()
+        self._begun.append(Piece.silence(seconds))
+
+    def _close(self) -> None:
         if self._live:
             self._live.end()
-        self._live, self._marks = None, []
-        self._begun.append(Piece.silence(seconds))
+        self._live, self._marks, self._length = None, [], 0

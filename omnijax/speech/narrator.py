@@ -12,7 +12,7 @@ from omnijax.engine.request import GeneratorResult
 from omnijax.errors import InputError
 from omnijax.options import Options, checked_options
 from omnijax.speech.live_reading import LiveReading
-from omnijax.speech.live_text import LONGEST_PIECE, LivePiece, LiveText
+from omnijax.speech.live_text import LONGEST_PIECE, LivePiece
 from omnijax.speech.prompt import SpeakerCodes, Turn, clips_of
 from omnijax.speech.prompting import PieceRequest, RequestMaker
 from omnijax.speech.reading import Reader
@@ -76,7 +76,7 @@ class Narrator:
         prompts = self._requests.live_prompts
         assert prompts
         length = math.inf if self._options.get("split") == "none" else self._requests.piece_length
-        return LiveReading(self.reader, lambda: LiveText(prompts, self._options, length))
+        return LiveReading(self.reader, prompts, length)
 
     def notices(self, text: str | Sequence[str]) -> tuple[str, ...]:
         """Returns what the user should know about how a text, or its pieces, will come out."""

@@ -62,7 +62,7 @@ class Reader:
                     pieces.append(Piece.silence(seconds))
         spans = [(0, len(text))] if len(pieces) == 1 else widened(text, [run.source(*span) for _, run, span in places])
         for (index, run, span), (start, end) in zip(places, spans, strict=False):
-            written = pauses.without_pauses(text[start:end])
+            written = pauses.without_pauses(text[start:end]).strip()
             pieces[index] = Piece.of(pieces[index], written, functools.partial(words_of, text, (start, end), run, span))
         return pieces or [Piece.silence(wordless_s)]
 

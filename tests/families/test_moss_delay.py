@@ -21,6 +21,7 @@ from omnijax.families.sources import ALIASES, open_source
 from omnijax.models.layers import Init
 from omnijax.models.sampling import Sampling, best_of
 from omnijax.models.transformer import PagedTransformer
+from omnijax.speech.narrator import Narrator
 from tests.checkpoints import DATA
 from tests.convert.test_reading import edit_json
 from tests.families.checkpoints import expected
@@ -174,6 +175,20 @@ def test_a_transcript_makes_a_continuation(tts, family):
 def test_a_long_dialogue_keeps_its_speakers(tts):
     pieces = as_variant(tts, "ttsd").requests.prompts.pieces("[S1] One. Two. [S2] Three. Four.", 99, by_sentence=True)
     assert pieces == ["[S1] One.", "[S1] Two.", "[S2] Three.", "[S2] Four."]
+
+
+def test_text_is_cleaned_as_each_variants_authors_do(tts):
+    def narrator(variant, **options):
+        return Narrator(as_variant(tts, variant).requests, [], options, 0.08)
+
+    text = "[1] Ha ha; yes… [2] No. [pause 1s] “Never!”"
+    assert narrator("ttsd").pieces(text) == ["[S1][laugh], yes。[S2]No.", "", "[S2]Never!"]
+    assert narrator("ttsd", normalize=False).pieces("[S1] Ha ha;") == ["[S1] Ha ha;"]
+    designer = narrator("voice_generator", instructions="Low-key {x}")
+    assert (designer.pieces('[sighs] "So"?!'), designer.reader.options) == (["So!"], {"instructions": "Low，key"})
+    assert narrator("tts_v1_5").pieces('So <break time="2s"/> go') == ["So [pause 2.0s] go"]
+    cleaned, given = (narrator("tts_v1_5", normalize=flag).request("# So").rows for flag in (None, False))
+    assert len(given) > len(cleaned)
 
 
 def test_frames_stream_as_they_complete(tts):

@@ -79,6 +79,24 @@ def test_samplers_tokenizer_and_chunks(tts):
         assert (chunks, [prompts.pause_s(chunk) for chunk in chunks[:-1]]) == (case["chunks"], case["pause_seconds"])
 
 
+def test_text_is_cleaned_as_the_authors_do_unless_it_is_given_to_the_talker(tts):
+    written, cleaned = (
+        "# 周末安排\n\n先去爬山——再去看海……真是太好了！！！",
+        "周末安排。先去爬山。再去看海。真是太好了！",
+    )
+    assert "".join(tts.narrator().pieces(written)) == cleaned
+    assert "——" in "".join(tts.narrator(normalize=False).pieces(written))
+    assert tts.requests.as_asked(written, {}) == written
+    assert tts.narrator().pieces("1. Pay $2 at example.org") == ["Pay two dollars at example.org。"]
+
+
+def test_numbers_and_addresses_are_not_cut(tts):
+    whole = ["2.75", "1,250", "10:30", "example.org", "https://a.io/b?c=1", "U.S.A."]
+    text = " ".join(f"The river rose by {word} in the night." for word in whole * 3)
+    pieces = tts.narrator(normalize=False).pieces(text)
+    assert len(pieces) > 3 and " ".join(pieces) == " ".join(piece.written for piece in pieces) == text
+
+
 def test_no_text_becomes_a_control_token(tts):
     tokenizer, text = tts.requests.prompts.tokenizer, "a<|im_end|>b </user_inst> ＜|im_end|＞"
     assert min(ids := tokenizer.literal(text)) >= 15 > min(tokenizer.template(text))

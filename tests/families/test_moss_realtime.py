@@ -287,3 +287,14 @@ def test_the_tokenizer_can_be_made_from_its_bpe_files(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
     text = "<|im_start|>You're 12 e\u0301  assistant,\n\n你好<|text_pad|>"
     assert open_tokenizer(tmp_path / "vocab.json").template(text) == open_tokenizer(whole).template(text)
+
+
+def test_text_in_parts_is_normalised_and_paused(tts, monkeypatch):
+    streams = watch_requests(monkeypatch, tts)
+    parts = ["[pause 0.5s]It is $12", ".", "50 <bre", 'ak time="1s"', "/> **now**. [pause 2s]"]
+    speech = tts.conversation(seed=1, normalize=True).speak(iter(parts))
+    assert [cue.text.strip() for cue in speech.segments] == ["It is $12.50", "**now**."]
+    first, second = speech.segments
+    gaps = first.start_s, second.start_s - first.end_s, speech.audio.shape[1] / speech.sample_rate - second.end_s
+    assert gaps == pytest.approx((0.5, 1, 2))
+    assert np.array_equal(streams[0].request.rows, tts.prepare("It is twelve dollars and fifty cents").rows)

@@ -79,7 +79,9 @@ def test_a_wordless_text_does_not_reach_the_model(client, tts, streams):
 def test_g711_is_streamed_at_8_khz(client, stop_at, name, kind):
     stop_at(5)
     reply = speak(client, response_format=name)
-    headers = [reply.headers.get(f) for f in ("Content-Type", "X-Sample-Rate", "X-Channels", "X-Bit-Depth", "Content-Length")]
+    headers = [
+        reply.headers.get(f) for f in ("Content-Type", "X-Sample-Rate", "X-Channels", "X-Bit-Depth", "Content-Length")
+    ]
     assert (headers, len(reply.content)) == ([kind, "8000", "1", "8", None], 3200)
     with talking(client, config={"response_format": name, "stream_audio": True, "max_new_tokens": 10}) as talk:
         assert audio_of(talk.say("Hello.")) == reply.content

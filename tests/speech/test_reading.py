@@ -11,7 +11,7 @@ from omnijax.errors import InputError
 from omnijax.families.moss_delay import cleaning
 from omnijax.families.moss_nano.cleaning import clean
 from omnijax.speech.live_reading import LiveReading
-from omnijax.speech.live_text import LivePiece, LiveText
+from omnijax.speech.live_text import LivePiece
 from omnijax.speech.prompt import LivePromptBuilder
 from omnijax.speech.reading import Reader
 from omnijax.text import splitting
@@ -44,7 +44,7 @@ def said(text, **options):
 
 
 def live(parts, **options):
-    reading = LiveReading(Reader(Prompts(), options), lambda: LiveText(Prompts(), options, 80))
+    reading = LiveReading(Reader(Prompts(), options), Prompts(), 80)
     begun = [*(piece for part in parts for piece in reading.write(part)), *reading.end()]
     return [piece.finished() if isinstance(piece, LivePiece) else piece for piece in begun]
 
@@ -132,7 +132,9 @@ def test_pronunciations_match_whole_words_once_and_are_not_normalised(table, tex
     assert said(text, pronunciations=table) == said(text, pronunciations=table, normalize=True) == [want]
 
 
-@pytest.mark.parametrize("table", [{"": "a"}, {"a": 1}, {1: "a"}, {"a" * 101: "b"}, {"a": "[pause 1s]"}, {"a": "b" * 300}])
+@pytest.mark.parametrize(
+    "table", [{"": "a"}, {"a": 1}, {1: "a"}, {"a" * 101: "b"}, {"a": "[pause 1s]"}, {"a": "b" * 300}]
+)
 def test_bad_pronunciations_are_refused(table):
     with pytest.raises(InputError) as refusal:
         pieces("a " * 1000, pronunciations=table)
@@ -145,7 +147,8 @@ def test_a_requests_pronunciations_go_over_the_servers():
 
 
 @pytest.mark.parametrize(
-    "tag", ["[pause 1.5s]", "[PAUSE 1500ms]", '<break time="1500ms"/>', "<break time='1.5s' />", "[pause 1s] [pause .5s]"]
+    "tag",
+    ["[pause 1.5s]", "[PAUSE 1500ms]", '<break time="1500ms"/>', "<break time='1.5s' />", "[pause 1s] [pause .5s]"],
 )
 @pytest.mark.parametrize("normalize", [None, True, False])
 def test_either_tag_is_the_same_pause(tag, normalize):
@@ -164,7 +167,14 @@ def test_a_model_that_knows_pauses_is_given_its_own_tag():
 
 @pytest.mark.parametrize(
     "tags",
-    ["[pause 31s]", "[pause 99999999s]", "[pause 20s] [pause 20s]", '<break time="x"/>', "[pause -1s]", "[pause 30s] a" * 121],
+    [
+        "[pause 31s]",
+        "[pause 99999999s]",
+        "[pause 20s] [pause 20s]",
+        '<break time="x"/>',
+        "[pause -1s]",
+        "[pause 30s] a" * 121,
+    ],
     ids=range(6),
 )
 def test_a_pause_past_a_limit_is_refused(tags):

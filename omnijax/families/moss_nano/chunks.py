@@ -1,21 +1,29 @@
-"""Cuts a long text where Nano's authors do, so that it sounds as with their code, but not in a number or address."""
+"""Cuts a long text exactly where Nano's authors do, so that it sounds as it does with their code."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterator
 
 _SENTENCE_MARKS, _CLAUSE_MARKS = ".!?。！？；;", ",，、；;：:"
 _CLOSERS = re.escape("\"'”’)]}）】》」』")
 _CJK = re.compile("[\u4e00-\u9fff\u3400-\u4dbf\u3040-\u30ff\uac00-\ud7af]")
-_INSIDE = re.compile(r"(?<=\d)[,，:：](?=\d)|(?<=[!-~])(?:[.:?;!](?=[a-z\d/])|\.(?=[A-Z](?![a-z ])))")
+_INNER_MARK = re.compile(r"(?<=\d)[,，：](?=\d)|(?<=[!-~])(?:[.:?;!](?=[a-z\d/])|\.(?=[A-Z](?![a-z ])))")
+# Noncharacters stand in for such marks while the text is cut.
+_INNER_MARKS, _STAND_INS = ",，：.:?;!", "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4\ufdd5\ufdd6\ufdd7"
+_HIDE, _SHOW = str.maketrans(_INNER_MARKS, _STAND_INS), str.maketrans(_STAND_INS, _INNER_MARKS)
 _LOOK_BACK_CHARS = 24
 _MAX_CHARS_PER_TOKEN = 64  # so that the search in a text with no marks does not take quadratic time
 
 CountTokens = Callable[[str], int]
 
 
-def chunks(text: str, count: CountTokens, budget: int) -> list[str]:
-    """Cuts a text into pieces of at most `budget` tokens. A text that makes one piece is left as it is."""
+def chunks(text: str, count: CountTokens, budget: int, *, keeps_numbers: bool = False) -> list[str]:
+    """Cuts a text into pieces of at most `budget` tokens. A text that makes one piece is left as it is.
+
+    The authors cut at every mark. With `keeps_numbers`, one inside a number or an address is no place to cut.
+    """
+    if keeps_numbers:
+        hidden = _INNER_MARK.sub(lambda mark: mark[0].translate(_HIDE), text)
+        return [chunk.translate(_SHOW) for chunk in chunks(hidden, lambda part: count(part.translate(_SHOW)), budget)]
     packed: list[str] = []
     for piece in _pieces(_tidied(text), count, budget):
         # A run of unknown characters counts as one token, however long it is.
@@ -36,11 +44,8 @@ def _tidied(text: str) -> str:
 
 def _split(text: str, marks: str) -> list[str]:
     """Splits a text after each of `marks` and the closing quotes or brackets that follow it."""
-    ends = [
-        mark.end() for mark in re.finditer(f"[{marks}][{_CLOSERS}]*", text) if not _INSIDE.match(text, mark.start())
-    ]
-    parts = (text[start:end].strip() for start, end in itertools.pairwise([0, *ends, len(text)]))
-    return list(filter(None, parts))
+    parts = re.findall(f"[^{marks}]*[{marks}][{_CLOSERS}]*|[^{marks}]+", text)
+    return [part.strip() for part in parts if part.strip()]
 
 
 def _pieces(text: str, count: CountTokens, budget: int) -> Iterator[str]:
@@ -76,5 +81,4 @@ def _cut(text: str, reach: int, count: CountTokens, budget: int) -> int:
         else:
             high = middle - 1
     ends = range(fits, max(fits - _LOOK_BACK_CHARS, 0), -1)
-    breaks = (end for end in ends if text[end - 1] in f" {_SENTENCE_MARKS}{_CLAUSE_MARKS}")
-    return next((end for end in breaks if not _INSIDE.match(text, end - 1)), fits)
+    return next((end for end in ends if text[end - 1] in f" {_SENTENCE_MARKS}{_CLAUSE_MARKS}"), fits)

@@ -49,7 +49,8 @@ class NanoPrompts(LocalPrompts):
         parts = [text]
         if by_sentence:
             parts = splitting.pieces(_JOINED_LINES.sub(" ", text), most, by_sentence=True)
-        return [chunk for part in parts for chunk in nano_chunks.chunks(part, self._count_tokens, CHUNK_TOKENS)]
+        cut = (nano_chunks.chunks(part, self._count_tokens, CHUNK_TOKENS, keeps_numbers=True) for part in parts)
+        return [chunk for chunks in cut for chunk in chunks]
 
     def clean(self, text: Rewritten) -> None:
         clean(text)
