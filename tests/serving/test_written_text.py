@@ -32,7 +32,7 @@ def prompts_of(streams):
 
 
 def test_every_route_reads_the_text_alike(client, tts, streams, stop_at):
-    stop_at(2)
+    stop_at(12)
     assert [cue.text for cue in tts.speak(WRITTEN, **ASKED).segments] == [WRITTEN]
     done = events(speak(client, input=WRITTEN, stream_format="sse", subtitles="srt", **ASKED))[-1]
     assert WRITTEN in done["subtitles"]
@@ -93,15 +93,16 @@ def test_g711_is_streamed_at_8_khz(client, stop_at, name, kind):
 
 
 @pytest.fixture
-def lengths(tts, streams, monkeypatch):
+def lengths(tts, monkeypatch):
     """Makes the model stop after so many frames in each of its tries."""
     take = scheduler_of(tts).on_frame
 
     def set_lengths(*frames):
-        first = len(streams)
+        tries = {}
 
         def on_frame(span, frame, stop):
-            return take(span, frame, span.frame_index >= frames[streams.index(span.progress.stream) - first])
+            number = tries.setdefault(span.progress.input.seed, len(tries))
+            return take(span, frame, span.frame_index >= frames[number])
 
         monkeypatch.setattr(scheduler_of(tts), "on_frame", on_frame)
 
