@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from omnijax.cli.support import logging_above
+from omnijax.text.pauses import without_pauses
 
 if TYPE_CHECKING:
     from omnijax.speech.script import Spoken
@@ -66,8 +67,8 @@ def speaking_progress(text: str, kept_pieces: int) -> Iterator[Callable[["Spoken
 
 
 def fault_of(piece: "Spoken") -> str | None:
-    """Returns what went wrong with a piece, if anything did."""
-    if not len(piece.frames):
+    """Returns what went wrong with a piece, if anything did. One that was too short has been reported already."""
+    if not (len(piece.frames) or piece.piece.is_silence):
         return "The model said nothing"
     if piece.finish_reason == "length":
         return f"The speech was cut off after {len(piece.frames)} frames{_CAUSES.get(piece.guard or '', '')}"
@@ -75,7 +76,7 @@ def fault_of(piece: "Spoken") -> str | None:
 
 
 def _characters(text: str) -> int:
-    return sum(not character.isspace() for character in text)
+    return sum(map(str.isalnum, without_pauses(text)))
 
 
 def _in_words(seconds: float) -> str:

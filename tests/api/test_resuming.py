@@ -12,7 +12,7 @@ from omnijax.speech.replay import request_digest
 from tests.checkpoints import DATA, write_tiny
 from tests.helpers import flip_largest_file, noise, watch_requests
 
-TEXT = "One fish. Two fish. Red fish. Blue fish. Old fish. New fish."
+TEXT = "One fish. Two fish. [pause 0.5s] Red fish. Blue fish. Old fish. New fish."
 OPTIONS = {"split": "sentence", "seed": 3}
 
 
@@ -53,7 +53,7 @@ def unbroken(tts, path, text=TEXT, **options):
 )
 def test_a_run_that_was_stopped_twice_ends_like_one_that_was_not(tts, tmp_path, monkeypatch, caplog, name, speed):
     stop_after(tts, 2, path := tmp_path / name, seed=None)
-    stop_after(tts, 4, path, seed=None)
+    stop_after(tts, 5, path, seed=None)  # The pause is a piece too.
     (kept,) = tmp_path.iterdir()
     assert f"kept in {kept}" in caplog.text
     asked = watch_requests(monkeypatch, tts)

@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
+import omnijax
 from omnijax.audio.playing import playing
+from omnijax.audio.reading import decode_clip
 from omnijax.cli.say_progress import Pace
 from omnijax.errors import OmnijaxError
-from tests.helpers import ROOT, eventually, run_cli, run_cli_on_a_full_disk
+from tests.helpers import ROOT, assert_within, eventually, run_cli, run_cli_on_a_full_disk
 
 BOOK = " ".join(f"Line {letter} ends." for letter in "abcdefgh")
 
@@ -121,3 +123,18 @@ def test_the_time_left_counts_neither_kept_pieces_nor_compiling():
         *("", "", "about 1 h 20 min left")
     ]
     assert [pace.advance(4000, 1310.0), pace.advance(700, 1380.0)] == ["about 80 s left", "about 10 s left"]
+
+
+def test_the_model_is_given_the_reading_and_the_subtitles_keep_the_writing(say, tiny, tmp_path):
+    (tmp_path / "book.txt").write_bytes("Café SQL\r\nIt costs $5. [pause 1s] Go.".encode("utf-16"))
+    (tmp_path / "words.csv").write_bytes("Word;Say\r\nSQL;séquel\r\n".encode("cp1252"))
+    flags = ["--file", tmp_path / "book.txt", "--pronunciations", tmp_path / "words.csv", "--encoding", "cp1252"]
+    result = run_cli(*say, *flags, "--normalize", "-o", tmp_path / "o.wav", "--subtitles", tmp_path / "o.srt")
+    assert result.returncode == 0 and "said nothing" not in result.stderr, result.stderr
+    assert (tmp_path / "o.srt").read_text("utf-8").splitlines()[2::4] == ["Café SQL", "It costs $5.", "Go."]
+    tts, read = (
+        omnijax.load(tiny, dtype="float32", max_streams=1),
+        "Café séquel\n\nIt costs five dollars. [pause 1s] Go.",
+    )
+    want = tts.speak(read, seed=1, split="sentence", normalize=True)
+    assert_within(decode_clip((tmp_path / "o.wav").read_bytes())[0], want.audio, 2**-15)
