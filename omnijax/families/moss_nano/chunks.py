@@ -6,14 +6,24 @@ from collections.abc import Callable, Iterator
 _SENTENCE_MARKS, _CLAUSE_MARKS = ".!?。！？；;", ",，、；;：:"
 _CLOSERS = re.escape("\"'”’)]}）】》」』")
 _CJK = re.compile("[\u4e00-\u9fff\u3400-\u4dbf\u3040-\u30ff\uac00-\ud7af]")
+_INNER_MARK = re.compile(r"(?<=\d)[,，：](?=\d)|(?<=[!-~])(?:[.:?;!](?=[a-z\d/])|\.(?=[A-Z](?![a-z ])))")
+# Noncharacters stand in for such marks while the text is cut.
+_INNER_MARKS, _STAND_INS = ",，：.:?;!", "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4\ufdd5\ufdd6\ufdd7"
+_HIDE, _SHOW = str.maketrans(_INNER_MARKS, _STAND_INS), str.maketrans(_STAND_INS, _INNER_MARKS)
 _LOOK_BACK_CHARS = 24
 _MAX_CHARS_PER_TOKEN = 64  # so that the search in a text with no marks does not take quadratic time
 
 CountTokens = Callable[[str], int]
 
 
-def chunks(text: str, count: CountTokens, budget: int) -> list[str]:
-    """Cuts a text into pieces of at most `budget` tokens. A text that makes one piece is left as it is."""
+def chunks(text: str, count: CountTokens, budget: int, *, keeps_numbers: bool = False) -> list[str]:
+    """Cuts a text into pieces of at most `budget` tokens. A text that makes one piece is left as it is.
+
+    The authors cut at every mark. With `keeps_numbers`, one inside a number or an address is no place to cut.
+    """
+    if keeps_numbers:
+        hidden = _INNER_MARK.sub(lambda mark: mark[0].translate(_HIDE), text)
+        return [chunk.translate(_SHOW) for chunk in chunks(hidden, lambda part: count(part.translate(_SHOW)), budget)]
     packed: list[str] = []
     for piece in _pieces(_tidied(text), count, budget):
         # A run of unknown characters counts as one token, however long it is.
