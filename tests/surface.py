@@ -15,9 +15,14 @@ from omnijax.serving.app import create_app
 
 # Besides what the two packages export: what the docs and examples name, and what the exported calls take or return.
 WITH_SIGNATURES = [
+    "omnijax.api.chat:ReplyStream",
     "omnijax.api:Speech",
     "omnijax.api:Talker",
     "omnijax.api:TextToSpeech",
+    "omnijax.chat.model:ChatModel",
+    "omnijax.chat.model:ChatPrompts",
+    "omnijax.chat.script:ChatEvent",
+    "omnijax.chat.script:Usage",
     "omnijax.conversation:Conversation.speak",
     "omnijax.conversation:Conversation.stream",
     "omnijax.convert.families:Family",
@@ -125,16 +130,35 @@ def wire(tts):
     return lines + [re.sub(r'model_name="[^"]*"', "model_name", sample) for sample in samples if 'le="' not in sample]
 
 
+def keys(prefix, value):
+    """Returns a line for each path into some JSON."""
+    if isinstance(value, list):
+        return [line for item in value for line in keys(prefix, item)]
+    if not isinstance(value, dict):
+        return [prefix]
+    return [line for key, item in value.items() for line in keys(f"{prefix}.{key}", item)]
+
+
+def chatting(chat):
+    """Returns a line for each option, route, field and header of a model that chats, and of its replies."""
+    from fastapi.testclient import TestClient
+
+    lines = wire(chat) + [f"option {field.name}" for field in dataclasses.fields(chat.prompts.defaults)]
+    fields = {"messages": [{"role": "user", "content": "Hello."}], "modalities": ["text", "audio"], "unknown": 1}
+    fields |= {
+        "sampling_params_list": [{"max_tokens": 2}, {"max_tokens": 2}],
+        "stream_options": {"include_usage": True},
+    }
+    with TestClient(create_app(chat)) as client:
+        whole, stream = (client.post("/v1/chat/completions", json=fields | {"stream": x}) for x in (False, True))
+        lines += [f"header {name}" for name in whole.headers] + keys("whole", whole.json())
+        lines += keys("chunk", [json.loads(data) for data in re.findall(r"^data: (\{.*)", stream.text, re.M)])
+        return lines + [x for path in ("/v1/audio/voices", "/v1/models") for x in keys(path, client.get(path).json())]
+
+
 def replies(tts):
     """Returns a line for each header, field and socket event that a short visit to the server is answered with."""
     from fastapi.testclient import TestClient
-
-    def keys(prefix, value):
-        if isinstance(value, list):
-            return [line for item in value for line in keys(prefix, item)]
-        if not isinstance(value, dict):
-            return [prefix]
-        return [line for key, item in value.items() for line in keys(f"{prefix}.{key}", item)]
 
     def events(socket, route, last):
         while True:
@@ -172,9 +196,10 @@ def replies(tts):
     return lines
 
 
-def describe(tts):
+def describe(tts, chat):
     """Returns the whole surface, by kind."""
     kinds = {"python": python_names(), "flags": flags(), "wire": wire(tts), "replies": replies(tts)}
+    kinds["chat"] = chatting(chat)
     return {kind: sorted(set(lines)) for kind, lines in kinds.items()}
 
 
@@ -183,7 +208,9 @@ if __name__ == "__main__":
     from pathlib import Path
 
     from tests.checkpoints import write_tiny
+    from tests.qwen_omni import write_checkpoint
 
     with tempfile.TemporaryDirectory() as folder:
         model = omnijax.load(write_tiny(Path(folder)), voices_dir=f"{folder}/voices")
-        print(json.dumps(describe(model), indent=0))
+        chat = omnijax.load_chat(write_checkpoint(Path(folder, "omni")))
+        print(json.dumps(describe(model, chat), indent=0))

@@ -37,3 +37,7 @@ def test_the_server_keeps_its_routes_fields_and_metrics(tts):
 
 def test_replies_keep_their_headers_and_fields(tts):
     assert missing("replies", surface.replies(tts)) == []
+
+
+def test_a_model_that_chats_keeps_its_options_routes_and_replies(chat):
+    assert missing("chat", surface.chatting(chat)) == []
