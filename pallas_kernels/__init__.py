@@ -1,5 +1,6 @@
 """Provides GPU kernels as one public function for each operation, each with a plain JAX reference."""
 
+from omnijax.pallas_kernels.convolution import ConvWeights, Leaky, Snake, convolve
 from omnijax.pallas_kernels.cross import cross_attention, cross_memory
 from omnijax.pallas_kernels.dense import dense_attention
 from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
@@ -14,11 +15,15 @@ from omnijax.pallas_kernels.rope import rope_angles, rotate
 
 __all__ = [
     "PAGE_ROWS",
+    "ConvWeights",
     "HeadNorms",
     "Implementation",
+    "Leaky",
     "LinearWeights",
     "Packing",
     "Segments",
+    "Snake",
+    "convolve",
     "cross_attention",
     "cross_memory",
     "dense_attention",

@@ -30,21 +30,24 @@ def draw_codes(
     heads: jax.Array,
     choose: Choose,
     first_position: int = 0,
+    shared_by: int | None = None,
 ) -> Codes:
     """Draws one frame's codes, starting from the input x [streams, width].
 
-    heads[k] scores codebook k, and tables[k] embeds its code as the input for the next.
+    heads[k] scores codebook k, and tables[k] embeds its code as the input for the next. With `shared_by`, there is
+    one head and one table, without the leading axis, for that many codebooks.
     """
-    count = len(heads)
+    count = shared_by or len(heads)
 
     # Stacking a kernel's results makes XLA run it twice, so what serving needs is gathered in the carry.
     def step(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, jax.Array]]:
         k, x, cache, codes, first_output = carry
         output, cache = depth(x, cache, k + first_position if first_position else k)
-        logits = project(output, entry(heads, k), jnp.float32)
+        logits = project(output, heads if shared_by else entry(heads, k), jnp.float32)
         code = choose(k, logits)
         codes = jnp.where(jnp.arange(count) == k, code[:, None], codes)
-        x = tables[k, code].astype(jnp.float32)  # The last is never used, so its table may be missing.
+        # The last is never used, so its table may be missing.
+        x = (tables[code] if shared_by else tables[k, code]).astype(jnp.float32)
         return (k + 1, x, cache, codes, jnp.where(k == 0, output, first_output)), (logits, output)
 
     start: tuple[jax.Array, ...] = (jnp.int32(0), x, cache, jnp.zeros((len(x), count), jnp.int32), x)

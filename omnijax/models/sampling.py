@@ -53,10 +53,7 @@ def truncate(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array
     probabilities = jax.nn.softmax(ranked, axis=-1, where=ranked >= kth)
     mass_before = jnp.cumsum(probabilities, axis=-1) - probabilities
     kept = (ranked >= kth) & ((mass_before <= top_p[:, None]) | (top_p[:, None] >= 1))
-    lowest = jnp.min(ranked, axis=-1, where=kept, initial=jnp.inf, keepdims=True)
-    ties_kept = jnp.sum(kept & (ranked == lowest), axis=-1, keepdims=True)
-    tied = logits == lowest
-    return jnp.where((logits > lowest) | (tied & (jnp.cumsum(tied, axis=-1) <= ties_kept)), logits, -jnp.inf)
+    return _only(logits, ranked, kept)
 
 
 def best_of(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -101,3 +98,38 @@ def draw_code(
         return draw_kernel(logits, seen, noise, *settings, chosen)
     tempered = temper(penalise(logits, seen, sampling.repetition_penalty), sampling.temperature)
     return draw(truncate(tempered, sampling.top_k, sampling.top_p), sampling.temperature, noise)
+
+
+def keep_likeliest(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
+    """Sets to -inf all but the likeliest: at most `top_k`, whose probabilities add up to at most `top_p`, or else one.
+
+    Unlike `truncate` it drops the one that crosses `top_p`, and counts the probabilities before top-k. Ties are taken
+    in index order.
+    """
+    ranked, rank = -jnp.sort(-logits, axis=-1, stable=False), jnp.arange(logits.shape[-1])
+    within_p = (jnp.cumsum(jax.nn.softmax(ranked, axis=-1), axis=-1) <= top_p[:, None]) | (top_p[:, None] >= 1)
+    return _only(logits, ranked, (rank == 0) | (within_p & ((rank < top_k[:, None]) | (top_k[:, None] <= 0))))
+
+
+def draw_filtered(
+    logits: jax.Array,
+    temperature: jax.Array,
+    top_k: jax.Array,
+    top_p: jax.Array,
+    noise: jax.Array,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Draws an index for each stream from what `keep_likeliest` leaves. The temperature comes after the filter."""
+    if (chosen := choose("draw_filtered", implementation, None)) != "reference":
+        from omnijax.pallas_kernels.draw_filtered_mosaic import draw_filtered_kernel
+
+        return draw_filtered_kernel(logits, noise, temperature, top_k, top_p, chosen)
+    return draw(temper(keep_likeliest(logits, top_k, top_p), temperature), temperature, noise)
+
+
+def _only(logits: jax.Array, ranked: jax.Array, kept: jax.Array) -> jax.Array:
+    """Sets to -inf the logits that are not `kept` among the same ones `ranked`. Ties are kept in index order."""
+    lowest = jnp.min(ranked, axis=-1, where=kept, initial=jnp.inf, keepdims=True)
+    ties_kept = jnp.sum(kept & (ranked == lowest), axis=-1, keepdims=True)
+    tied = logits == lowest
+    return jnp.where((logits > lowest) | (tied & (jnp.cumsum(tied, axis=-1) <= ties_kept)), logits, -jnp.inf)
