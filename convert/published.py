@@ -69,6 +69,18 @@ def open_hub(repo_id: str, needed_files: Callable[[ConfigFile], tuple[str, ...]]
     return _with_noted_variant(_open(repo_id, files, repository.required))
 
 
+def open_bundled(talker: Checkpoint, name: str) -> Checkpoint:
+    """Opens the codec that is the `torch.save` file `name` among a talker's. One on the hub is downloaded only now."""
+    if name in talker.files or Path(talker.name).is_dir() or not _is_inside(name):
+        path = talker.file(name)
+    else:
+        from omnijax.convert.hub import HubRepository
+
+        path = HubRepository(talker.name).required(name)
+    weights, files = TorchFile(path), {"config.json": talker.file("config.json"), name: path}
+    return Checkpoint(f"{talker.name}/{name}", files, {}, weights.tensors, weights.read, is_bundled=True)
+
+
 def _code_files(settings: ConfigFile) -> list[str]:
     """Returns the files of this repository that `auto_map` names."""
     entries = settings.section("auto_map", optional=True).values.values()

@@ -76,7 +76,7 @@ class TorchFile:
     """Reads the tensors of one `torch.save` file. Opening it checks that every tensor lies within its storage."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._held = path, dict[str, bytes]()
         try:
             with zipfile.ZipFile(path) as archive:
                 (index,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
@@ -86,7 +86,10 @@ class TorchFile:
                     and archive.read(f"{self._folder}byteorder") != b"little"
                 ):
                     raise CheckpointError("it is big-endian")
-                self._views: dict[str, _View] = dict(_Unpickler(io.BytesIO(archive.read(index))).load())
+                saved = dict(_Unpickler(io.BytesIO(archive.read(index))).load())
+                self._views: dict[str, _View] = (
+                    saved["state_dict"] if isinstance(saved.get("state_dict"), dict) else saved
+                )
                 self.tensors = {name: self._checked_info(name, archive) for name in self._views}
         except CheckpointError as error:
             raise CheckpointError(f"cannot load {path}: {error}") from None
@@ -97,13 +100,20 @@ class TorchFile:
                 if file.read(8) == b"version ":
                     raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
             raise CheckpointError(f"{path} is truncated or is not a torch.save zip file; download it again") from None
+        self._unread: dict[str, set[str]] = collections.defaultdict(set)
+        for name, view in self._views.items():
+            self._unread[view.storage].add(name)
 
     def read(self, name: str) -> np.ndarray:
-        """Returns a tensor in its stored dtype."""
+        """Returns a tensor in its stored dtype. A storage that tensors share is held until each has been read."""
         view, dtype = self._views[name], self.tensors[name].dtype
         try:
-            with zipfile.ZipFile(self.path) as archive:
-                data = archive.read(f"{self._folder}data/{view.storage}")
+            if (data := self._held.pop(view.storage, None)) is None:
+                with zipfile.ZipFile(self.path) as archive:
+                    data = archive.read(f"{self._folder}data/{view.storage}")
+            self._unread[view.storage].discard(name)
+            if self._unread[view.storage]:
+                self._held[view.storage] = data
             strides = [stride * dtype.itemsize for stride in view.strides]
             return np.ndarray(view.shape, dtype, data, view.offset * dtype.itemsize, strides).copy()
         except (zipfile.BadZipFile, OSError, EOFError, ValueError, TypeError):

@@ -40,6 +40,10 @@ def export(
     else:
         parts = (open_model if part == "codec" else open_source)(source, every_file=True)
     checkpoint = part_of(parts, part or ("talker" if "talker" in parts else min(parts)), source)
+    if checkpoint.is_bundled:
+        raise InputError(
+            f"the codec of {source} is one of its talker's files, and is exported with it; leave --part out"
+        )
     if variant or family_of(checkpoint.config).guess_variant(checkpoint):  # The new folder's name may not tell it.
         checkpoint = with_variant(checkpoint, variant)
 

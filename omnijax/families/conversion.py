@@ -10,7 +10,7 @@ from omnijax.convert.store import check_destination, write_store
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
 from omnijax.families.pairing import checked_pair
-from omnijax.families.registry import checked_table, with_variant
+from omnijax.families.registry import checked_table, family_of, with_variant
 from omnijax.families.sources import Source, open_source, with_codec
 
 
@@ -30,6 +30,8 @@ def convert(
         parts["talker"].tokenizer_file()
         parts = with_codec(parts, source, codec, every_file=True)
         tables = dict(zip(("talker", "codec"), checked_pair(parts["talker"], parts["codec"]), strict=True))
+        if parts["codec"].is_bundled:
+            parts = {"talker": _with_codec_file(parts["talker"], parts["codec"])}
     elif codec is not None or variant is not None:
         raise CheckpointError(f"{os.fspath(source)} is itself a {min(parts)}, so it takes no --codec or --variant")
     else:
@@ -47,6 +49,14 @@ def convert(
 
     advance(0)
     write_store(folder, parts, advance)
+
+
+def _with_codec_file(talker: Checkpoint, codec: Checkpoint) -> Checkpoint:
+    """Returns a talker with a bundled codec among its files. Kept as it is, that file can be exported bit for bit."""
+    bundled = family_of(codec.config).bundled_codec
+    assert bundled
+    path = codec.file(bundled.file(codec.config))
+    return dataclasses.replace(talker, files={**talker.files, bundled.file(talker.config): path})
 
 
 def _in_loading_order(checkpoint: Checkpoint, table: NameTable) -> Checkpoint:

@@ -50,6 +50,8 @@ def _mismatch(talker: Checkpoint, codec: Checkpoint, decodes: CodecFormat) -> st
     """Returns why the codec seems to be another model's, or None."""
     family, named = family_of(talker.config), codec_name(talker)
     own = next((name for name in PUBLISHED_CODECS if PurePath(name).name == PurePath(named).name), family.default_codec)
+    if (family.bundled_codec or codec.is_bundled) and family_of(codec.config) is not family:
+        return f"{codec.name} is another family's codec, and {talker.name} speaks with the codec {own}"
     rate = talker.config.get("sampling_rate", "audio_tokenizer_sample_rate", default=family.sample_rate)
     if rate and rate != decodes.sample_rate:
         return f"{codec.name} works at {decodes.sample_rate} Hz, and {talker.name} at {rate} Hz, with the codec {own}"

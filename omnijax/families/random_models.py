@@ -73,8 +73,12 @@ def random_tables(name: str) -> tuple[RandomTable, RandomTable]:
         raise InputError(f"there are random weights for {known}, not for {name!r}")
     model = RANDOM_MODELS[name]
     talker, codec = ConfigFile(model.talker, name), ConfigFile(model.codec, name)
-    tables = family_of(talker).table(talker, ()), family_of(codec).table(codec, model.codec_projections)
-    return RandomTable(tables[0].make, {}, fixed=model.never_stop), RandomTable(tables[1].make, {})
+    family = family_of(talker)
+    if family.bundled_codec:
+        codec_table = family.bundled_codec.table(talker, model.codec)
+    else:
+        codec_table = family_of(codec).table(codec, model.codec_projections)
+    return RandomTable(family.table(talker, ()).make, {}, fixed=model.never_stop), RandomTable(codec_table.make, {})
 
 
 def write_talker_files(name: str, folder: Path) -> Checkpoint:

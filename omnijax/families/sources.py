@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.published import open_folder, open_hub
+from omnijax.convert.published import open_bundled, open_folder, open_hub
 from omnijax.convert.store import is_store, open_store
 from omnijax.errors import CheckpointError
 from omnijax.families.pairing import codec_name
@@ -37,7 +37,8 @@ def open_source(source: Source, *, every_file: bool = False, check: Check | None
         family_of(config).table(config, ())
         if check:
             check(config)
-        return family_of(config).files
+        bundled = family_of(config).bundled_codec
+        return (*family_of(config).files, *([bundled.file(config)] if bundled and every_file else ()))
 
     name = ALIASES.get(source, source) if isinstance(source, str) else os.fspath(source)
     folder = Path(os.path.expanduser(name))
@@ -58,9 +59,11 @@ def open_part(source: Source, role: str, *, every_file: bool = False) -> Checkpo
     """Opens the checkpoint of one role in `source`. A hub's model of another role is not downloaded."""
 
     def check(config: ConfigFile) -> None:
-        _check_role([family_of(config).role], role, source)
+        family = family_of(config)
+        _check_role([family.role, *["codec"] * bool(family.bundled_codec)], role, source)
 
-    return part_of(open_source(source, every_file=every_file, check=check), role, source)
+    parts = open_source(source, every_file=every_file, check=check)
+    return part_of(_with_bundled_codec(parts) if role == "codec" else parts, role, source)
 
 
 def is_transcriber(source: Source) -> bool:
@@ -87,7 +90,7 @@ def with_codec(
     parts: dict[str, Checkpoint], source: Source, codec: Source | None = None, *, every_file: bool = False
 ) -> dict[str, Checkpoint]:
     """Returns `parts` with a talker's codec: `codec` if given, else the one already there, else the one it names."""
-    parts = dict(parts)
+    parts = dict(parts if codec is not None else _with_bundled_codec(parts))
     if "talker" in parts and (codec is not None or "codec" not in parts):
         codec = named_codec(parts["talker"]) if codec is None else codec
         try:
@@ -95,6 +98,13 @@ def with_codec(
         except CheckpointError as error:
             raise CheckpointError(f"the codec of {os.fspath(source)} (--codec sets it): {error}") from None
     return parts
+
+
+def _with_bundled_codec(parts: dict[str, Checkpoint]) -> dict[str, Checkpoint]:
+    """Returns `parts` with the codec that lies among the talker's files, if it has one there and no other."""
+    if "codec" in parts or "talker" not in parts or not (bundled := family_of(parts["talker"].config).bundled_codec):
+        return parts
+    return {**parts, "codec": open_bundled(parts["talker"], bundled.file(parts["talker"].config))}
 
 
 def part_of(parts: dict[str, Checkpoint], role: str, source: Source) -> Checkpoint:
