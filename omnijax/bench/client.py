@@ -9,7 +9,7 @@ from typing import Any
 
 import httptools
 
-from omnijax.bench.clips import Buffers
+from omnijax.bench.clips import FRAME_S, Buffers
 from omnijax.bench.playtime import PLAYTIMES, Playtime
 from omnijax.bench.profiles import Profile
 from omnijax.bench.target import Target
@@ -39,6 +39,7 @@ class Reply:
     media_type: str = ""
     resent: bool = False
     error: str | None = None
+    frame_s: float = FRAME_S
 
     @property
     def audio_s(self) -> float:
@@ -76,7 +77,9 @@ class Client:
     async def speak(self, job: BenchRequest) -> Reply:
         """Sends one speech request and returns its reply. A failure is not raised, but left in the reply's `error`."""
         request = (self._target.head(sum(map(len, job.body)), is_batch=job.is_batch), *job.body)
-        reply = Reply(self._profile.sample_rate, self._profile.channels, time.perf_counter())
+        reply = Reply(
+            self._profile.sample_rate, self._profile.channels, time.perf_counter(), frame_s=self._profile.frame_s
+        )
         if not job.is_batch and (playtime := PLAYTIMES.get(self._profile.file_format)):
             reply.playtime = playtime()
         try:
@@ -168,6 +171,8 @@ class _Connection(asyncio.BufferedProtocol):
             reply.media_type = self._headers.get(b"content-type", b"").decode("latin-1").split(";")[0].lower()
             reply.sample_rate = self._integer_header(b"x-sample-rate") or reply.sample_rate
             reply.channels = self._integer_header(b"x-channels") or reply.channels
+            if re.fullmatch(rb"0\.0{0,2}[1-9]\d*", frame_s := self._headers.get(b"x-frame-seconds", b"")):
+                reply.frame_s = float(frame_s)
 
     def on_body(self, body: bytes) -> None:
         if not (reply := self._reply):

@@ -11,6 +11,8 @@ import struct
 import numpy as np
 
 FRAME_S = 0.08
+"""The workloads' lengths are stated in frames of this many seconds, and scaled for a model with other frames."""
+
 REFERENCE_FRAMES = 58
 
 _RATE = 24000

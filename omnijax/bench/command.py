@@ -50,6 +50,7 @@ class BenchSettings:
     json_path: Path | None = None
     fields: dict[str, str] = dataclasses.field(default_factory=dict)
     formats: tuple[str, ...] = ()  # Each run is made in each of these; with none, in the profile's.
+    frame_s: float | None = None
 
 
 def parse_fields(pairs: list[str]) -> dict[str, str]:
@@ -125,7 +126,7 @@ def _load_generator(settings: BenchSettings, target: Target) -> LoadGenerator:
 
 
 def _profile(settings: BenchSettings) -> Profile:
-    """Returns the named profile, with the fields, rate and channels that the options override."""
+    """Returns the named profile, with the fields, rate, channels and frame that the options override."""
     profile = profile_named(settings.profile)
     model = {"model": settings.serve["--model"]} if settings.url and "--model" in settings.serve else {}
     return dataclasses.replace(
@@ -133,6 +134,7 @@ def _profile(settings: BenchSettings) -> Profile:
         fields={**profile.fields, **model, **settings.fields},
         sample_rate=settings.sample_rate or profile.sample_rate,
         channels=settings.channels or profile.channels,
+        frame_s=settings.frame_s or profile.frame_s,
     )
 
 

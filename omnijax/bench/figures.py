@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from omnijax.bench.client import Reply
-from omnijax.bench.clips import FRAME_S
 
 _MAX_MESSAGES = 5
 _BUSY_CLIENT_SHARE = 0.8
@@ -30,7 +29,9 @@ def summary(replies: Sequence[Reply], wall_s: float, cpu_s: float) -> dict[str, 
         "requests_per_s": round(len(good) / wall_s, 2),
         "first_audio_ms": _mean_and_percentiles([1000 * reply.first_audio_s for reply in good], 1),
         "real_time_factor": _mean_and_percentiles([reply.total_s / reply.audio_s for reply in good], 4),
-        "ms_per_frame": round(1000 * FRAME_S * sum(reply.total_s for reply in good) / audio_s, 2) if good else None,
+        "ms_per_frame": round(1000 * sum(reply.frame_s * reply.total_s for reply in good) / audio_s, 2)
+        if good
+        else None,
         "stalled": {
             "count": stalled,
             "share": round(stalled / len(good), 4) if good else None,

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from omnijax.bench import figures, neighbours
 from omnijax.bench.client import Client, Reply
-from omnijax.bench.clips import FRAME_S
 from omnijax.bench.profiles import Profile
 from omnijax.bench.target import Target
 from omnijax.bench.workload import (
@@ -77,14 +77,21 @@ class LoadGenerator:
         self.workload.profile = dataclasses.replace(profile, sample_rate=reply.sample_rate, channels=reply.channels)
 
     def fit_to_model(self) -> None:
-        """Leaves out references, and then shortens texts, if the server refuses the longest standard request."""
+        """Leaves out references, and then shortens texts, if the server refuses the longest standard request.
+
+        It also learns the length of a frame, and whether a reference must come with a transcript.
+        """
         profile, references = self.workload.profile, self.workload.references
         attempts = dict.fromkeys([(references, TEXT_TOKENS), (0, TEXT_TOKENS), (0, _SHORT_TEXT_TOKENS)])
         errors: list[str] = []
         for count, tokens in attempts:
             workload = Workload(profile, count, tokens)
-            (reply,) = self._checked_loop([workload.job("standard", 0, tokens[1], BRIEF_FRAMES)], 1).replies
+            reply = self._try_longest(workload)
+            if count and reply.status in _REFUSALS and re.search("ref_text|transcript", reply.error or ""):
+                workload.transcribes = True
+                reply = self._try_longest(workload)
             if not reply.error:
+                workload.profile = dataclasses.replace(profile, frame_s=reply.frame_s)
                 if errors:
                     change = "no references" if tokens == TEXT_TOKENS else "short texts and no references"
                     logger.warning("Sending %s, since the server refuses a standard request (%s)", change, errors[0])
@@ -138,6 +145,9 @@ class LoadGenerator:
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             return runner.run(self._keep_busy(jobs, min(streams, len(jobs)), others))
 
+    def _try_longest(self, workload: Workload) -> Reply:
+        return self._checked_loop([workload.job("standard", 0, workload.text_tokens[1], BRIEF_FRAMES)], 1).replies[0]
+
     def _beside(self, kind: str, loop: Callable[[Sequence[BenchRequest]], LoopResult]) -> dict[str, Any]:
         """Runs `loop` with one kind of neighbour and returns its figures, or says why the kind was left out."""
         if reason := neighbours.unsuited(kind, self.workload):
@@ -167,7 +177,7 @@ class LoadGenerator:
         result = self.closed_loop(jobs, streams, others)
         for job, reply in zip([*jobs, *others], result.replies + result.neighbours, strict=True):
             if reply.playtime and job.max_frames:
-                excess_s = reply.audio_s - job.max_frames * FRAME_S
+                excess_s = reply.audio_s - job.max_frames * reply.frame_s
                 reply.padding_s = excess_s if 0 < excess_s <= reply.playtime.max_padding_s else 0
             if not job.is_batch and job.hang_up_s is None:
                 reply.error = reply.error or self._fault(job, reply)
@@ -217,4 +227,4 @@ class LoadGenerator:
 
 def _missing_frames(job: BenchRequest, reply: Reply) -> int:
     """Returns how many frames a reply is short of its request's limit, or 0 if there is no limit."""
-    return job.max_frames - round(reply.audio_s / FRAME_S) if job.max_frames else 0
+    return job.max_frames - round(reply.audio_s / reply.frame_s) if job.max_frames else 0

@@ -37,7 +37,7 @@ def _references(workload: Workload) -> Neighbours:
     def request(frames: int) -> BenchRequest:
         return workload.request(_TOKENS, frames, reference_url(None, _LONG_CLIP_FRAMES))
 
-    return Neighbours([request(_FRAMES) for _ in range(8)], [request(BRIEF_FRAMES)])
+    return Neighbours([request(workload.frames(_FRAMES)) for _ in range(8)], [request(BRIEF_FRAMES)])
 
 
 def _continuations(workload: Workload) -> Neighbours:
@@ -46,14 +46,16 @@ def _continuations(workload: Workload) -> Neighbours:
     transcript = workload.text(_LONG_TRANSCRIPT_TOKENS)
     trials = [workload.request(_TOKENS, BRIEF_FRAMES, trial, ref_text=transcript)]
     trials += [workload.request(_TOKENS, BRIEF_FRAMES, clip) for clip in clips]
-    return Neighbours([workload.request(_TOKENS, _FRAMES, clip, ref_text=transcript) for clip in clips], trials)
+    return Neighbours(
+        [workload.request(_TOKENS, workload.frames(_FRAMES), clip, ref_text=transcript) for clip in clips], trials
+    )
 
 
 def _prompts(workload: Workload) -> Neighbours:
     def request(number: int, frames: int) -> BenchRequest:
         return workload.request(_LONG_TEXT_TOKENS, frames, workload.voice(number), split="none")
 
-    return Neighbours([request(number, _FRAMES) for number in range(16)], [request(0, BRIEF_FRAMES)])
+    return Neighbours([request(number, workload.frames(_FRAMES)) for number in range(16)], [request(0, BRIEF_FRAMES)])
 
 
 def _batches(workload: Workload) -> Neighbours:
@@ -63,7 +65,10 @@ def _batches(workload: Workload) -> Neighbours:
         fields["items"] = [{"input": workload.text(_TOKENS)} for _ in range(items)]
         return BenchRequest((json.dumps(fields).encode(),), None, is_batch=True)
 
-    return Neighbours([batch(number, _BATCH_ITEMS, _BATCH_FRAMES) for number in range(8)], [batch(0, 1, BRIEF_FRAMES)])
+    return Neighbours(
+        [batch(number, _BATCH_ITEMS, workload.frames(_BATCH_FRAMES)) for number in range(8)],
+        [batch(0, 1, BRIEF_FRAMES)],
+    )
 
 
 def _hang_ups(workload: Workload) -> Neighbours:

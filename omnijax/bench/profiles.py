@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from omnijax.bench.clips import FRAME_S
 from omnijax.errors import InputError
 
 
@@ -11,7 +12,7 @@ from omnijax.errors import InputError
 class Profile:
     """Describes the requests that one kind of server takes, and the PCM that it sends.
 
-    The rate and channels are those that it sends for Local v1.5, and count only where a reply's headers name none.
+    The rate, channels and frame are those of Local v1.5, and count only where a reply's headers name none.
     """
 
     fields: Mapping[str, Any]
@@ -21,6 +22,7 @@ class Profile:
     takes_references: bool = True
     takes_max_frames: bool = True
     continues: bool = True  # whether `ref_text` makes the model continue the reference
+    frame_s: float = FRAME_S
 
     @property
     def file_format(self) -> str:

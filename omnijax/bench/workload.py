@@ -4,7 +4,7 @@ import json
 import random
 from typing import Any, NamedTuple
 
-from omnijax.bench.clips import Buffers, reference_url
+from omnijax.bench.clips import FRAME_S, Buffers, reference_url
 from omnijax.bench.profiles import Profile
 from omnijax.bench.texts import english
 from omnijax.errors import InputError
@@ -87,7 +87,12 @@ class Workload:
 
     def __init__(self, profile: Profile, references: int, text_tokens: tuple[int, int] = TEXT_TOKENS) -> None:
         self.profile, self.references, self.text_tokens = profile, references, text_tokens
+        self.transcribes = False  # whether every clip is sent with a transcript
         self._words = random.Random(0)
+
+    def frames(self, standard_frames: int) -> int:
+        """Returns how many of the model's frames last as long as that many of `FRAME_S`."""
+        return round(standard_frames * FRAME_S / self.profile.frame_s)
 
     def jobs(self, variant: str, count: int) -> list[BenchRequest]:
         """Returns the `count` requests of one run.
@@ -96,7 +101,9 @@ class Workload:
         """
         lengths, factor = random.Random(1), _LONG_FACTOR if variant == "long" else 1
         return [
-            self.job(variant, number, lengths.randint(*self.text_tokens), factor * lengths.randint(*_FRAMES))
+            self.job(
+                variant, number, lengths.randint(*self.text_tokens), self.frames(factor * lengths.randint(*_FRAMES))
+            )
             for number in range(count)
         ]
 
@@ -124,6 +131,8 @@ class Workload:
     def request(self, num_tokens: int, max_frames: int, clip: Buffers, **more_fields: str) -> BenchRequest:
         """Returns a request for a new text, in the voice of `clip` unless that is empty."""
         fields: dict[str, Any] = self.profile.request_fields() | more_fields | {"input": self.text(num_tokens)}
+        if clip and self.transcribes:
+            fields.setdefault("ref_text", english(random.Random(0), _TRANSCRIPT_TOKENS))
         if self.profile.takes_max_frames:
             fields["max_new_tokens"] = max_frames
         body = json.dumps(fields).encode()

@@ -42,6 +42,10 @@ def bench(
     api_key: Annotated[str | None, typer.Option(help="Sent to --url as a bearer token.")] = None,
     sample_rate: Annotated[int | None, typer.Option(min=1, help="Of the PCM, in place of the profile's.")] = None,
     channels: Annotated[int | None, typer.Option(min=1, help="Of the PCM, in place of the profile's.")] = None,
+    frame_ms: Annotated[
+        float | None,
+        typer.Option(min=1, max=1000, help="The model's frame, if the server does not say. 80 by default."),
+    ] = None,
     timeout: Annotated[float, typer.Option(help="A request fails when nothing comes for this many seconds.")] = 120,
     max_streams: Annotated[int | None, typer.Option(min=1, help="As for serve.")] = None,
     codec: Codec = None,
@@ -70,6 +74,7 @@ def bench(
         channels=channels,
         references=references,
         timeout_s=timeout,
+        frame_s=frame_ms and frame_ms / 1000,
         json_path=json_path,
         fields=command.parse_fields(field or []),
         formats=() if formats is None else tuple(name.strip() for name in formats.split(",")),

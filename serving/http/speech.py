@@ -53,6 +53,7 @@ async def _speak(service: Service, body: SpeechRequest, request_id: str, arrived
         "X-Sample-Rate": validated.layout.sample_rate,
         "X-Channels": validated.layout.channels,
         "X-Bit-Depth": 8 if validated.file_format in G711_FORMATS else 16,
+        "X-Frame-Seconds": f"{service.tts.frame_s:.9g}",
         "X-Seed": validated.narrator.seed if body.seed is None else body.seed,
         "X-Ignored-Fields": header_text(body.ignored),
     }
