@@ -57,7 +57,9 @@ def peak_resident_gb(pid: int) -> float:
 def main() -> None:
     """Starts a server, and runs `omnijax bench` against it."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=("tts", "ttsd", "sound-effect", "voice-generator", "realtime", "nano"))
+    parser.add_argument(
+        "model", choices=("tts", "ttsd", "sound-effect", "voice-generator", "realtime", "nano", "audio8")
+    )
     parser.add_argument("--runs", default="standard:1,standard:64:512")
     parser.add_argument("--references", default="64")
     parser.add_argument("--max-streams")
@@ -73,6 +75,8 @@ def main() -> None:
             options += ["--references", "0", "--field", field]
         else:
             options += ["--references", args.references]
+        if args.model == "audio8":  # A request ends within its first piece, whose prompt would be the shorter.
+            options += ["--field", "split=none"]
         subprocess.run([sys.executable, *command.split(), *options], check=True)
         results["runs"] = json.loads(Path(scratch, "bench.json").read_text())["runs"]
         if args.model == "realtime":

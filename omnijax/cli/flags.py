@@ -10,8 +10,8 @@ Model = Annotated[
     typer.Option(
         "--model",
         "-m",
-        help="A hub id, a folder, or an alias: demo (the default), local, nano, realtime, tts, ttsd, sound-effect, "
-        "voice-generator.",
+        help="A hub id, a folder, or an alias: demo (the default), local, nano, audio8, realtime, tts, ttsd, "
+        "sound-effect, voice-generator.",
     ),
 ]
 Codec = Annotated[str | None, typer.Option(help="A hub id or folder, in place of the codec that the model names.")]

@@ -238,7 +238,7 @@ def _item_buckets(stage: TransformStage, slots: int, room: int, *, gpu: bool) ->
     # Streams make a frame a step, continuations bring as much again, and a busy GPU lets steps pass between calls.
     sizes, largest = (_GPU_ITEM_BUCKETS, max(8 * slots, 64)) if gpu else (_CPU_ITEM_BUCKETS, max(2 * slots, 16))
     buckets = _up_to(sizes, largest)
-    while buckets[-2] >= stage.chunking.most and stage.item_bytes * sum(buckets) > max(room, 0):
+    while max(buckets[:-1], default=0) >= stage.chunking.most and stage.item_bytes * sum(buckets) > max(room, 0):
         buckets = buckets[:-1]
     return buckets
 

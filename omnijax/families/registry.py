@@ -15,6 +15,7 @@ _FOLDERS = (
     "moss_nano",
     "moss_realtime",
     "moss_delay",
+    "audio8",
     "moss_codec",
     "mimi",
     "whisper",

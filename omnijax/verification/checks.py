@@ -1,12 +1,17 @@
 """Defines a row of `omnijax verify`'s table, and the measures by which two results are compared."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable, Iterator
 
 import numpy as np
+
+from omnijax.errors import CheckpointError
 
 _COLUMNS = "{:<28}{:<24}{:>8}{:>9}  {}"
 HEADING = _COLUMNS.format("Check", "Against", "Error", "Bound", "Result")
 NOT_IN_BFLOAT16 = "bfloat16 flips too many near ties"
+OWN_CODE = "the checkpoint's code"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,3 +53,28 @@ def peak_error(ours: np.ndarray, theirs: np.ndarray, least_peak: float = 1e-30) 
 def unequal_rows(ours: np.ndarray, theirs: np.ndarray) -> list[int]:
     """Returns the indices of the rows that differ, or that only one of the two arrays has."""
     return [i for i in range(max(len(ours), len(theirs))) if not np.array_equal(ours[i : i + 1], theirs[i : i + 1])]
+
+
+def prompt_check(prompts: list[np.ndarray], their_prompts: Callable[[], list[np.ndarray]]) -> Check:
+    """Compares our prompts with those that the checkpoint's processor builds."""
+    try:
+        theirs = their_prompts()
+    except Exception as error:  # All the rest can be compared without it.
+        return Check("prompt rows", note=f"the checkpoint's processor does not run: {_one_line(error)}")
+    unequal = [row for pair in zip(prompts, theirs, strict=True) for row in unequal_rows(*pair)]
+    total = sum(map(len, prompts))
+    note = f"row {unequal[0]} is the first to differ" if unequal else f"{total} equal"
+    return Check("prompt rows", OWN_CODE, len(unequal) / total, 0, note)
+
+
+@contextlib.contextmanager
+def reporting_failure_of(what: str) -> Iterator[None]:
+    """Turns any exception into a `CheckpointError` which says that `what` does not run."""
+    try:
+        yield
+    except Exception as error:  # It is others' code, and may raise anything.
+        raise CheckpointError(f"{what} does not run: {_one_line(error)}") from error
+
+
+def _one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -18,6 +18,7 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.export import export
 from omnijax.engine.codec import Codec
 from omnijax.errors import CheckpointError
+from omnijax.families.audio8.model import Audio8Talker
 from omnijax.families.moss_local.model import LocalTalker
 from omnijax.families.moss_local.prompts import LocalPrompts
 from omnijax.families.pairing import checked_pair
@@ -26,14 +27,23 @@ from omnijax.families.sources import open_model, open_source
 from omnijax.models.interfaces import CodecFormat
 from omnijax.options import Options
 from omnijax.text.tokenizer import Tokenizer
-from omnijax.verification import ours, pytorch
-from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, peak_error, unequal_rows, worst_row_error
+from omnijax.verification import audio8, audio8_pytorch, ours, pytorch
+from omnijax.verification.checks import (
+    NOT_IN_BFLOAT16,
+    OWN_CODE,
+    Check,
+    peak_error,
+    prompt_check,
+    reporting_failure_of,
+    unequal_rows,
+    worst_row_error,
+)
 from omnijax.verification.whisper import whisper_checks
 
-_OWN_CODE = "the checkpoint's code"
+_TALKERS = ("moss_tts_local", "arktts")
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 _FRAMES, _REFERENCE_FRAMES = 16, 24
-_CODEC_FRAMES = 160  # 12.8 s, which is past the window of every published stage
+_CODEC_FRAMES = 160  # which is past the window of every published stage
 _FLIPPED_FRAMES = 0.02  # Rounding tips the odd near tie between two codes; a fault changes far more.
 
 
@@ -66,10 +76,10 @@ def compare(
 
     def check_supported(config: ConfigFile) -> None:
         family_of(config).table(config, ())
-        if family_of(config).role == "talker" and (kind := config.get("model_type")) != "moss_tts_local":
+        if family_of(config).role == "talker" and (kind := config.get("model_type")) not in _TALKERS:
             raise CheckpointError(
-                f"{model} is of type {kind}, and only the Local talker (moss_tts_local) can be verified; "
-                "a codec can be verified alone, by its own name"
+                f"{model} is of type {kind}, and only the Local talker (moss_tts_local) and Audio8 (arktts) "
+                "can be verified; a codec can be verified alone, by its own name"
             )
 
     for part in open_source(model, check=check_supported).values():
@@ -97,6 +107,14 @@ def compare(
 
         if "transcriber" in parts:
             yield from whisper_checks(model, folder("transcriber"), dtype, bound)
+            return
+        if isinstance(talker, Audio8Talker):
+            own_folder = None if (reason := skip_reason("talker")) else folder("talker")
+            yield from audio8.talker_checks(model, parts["talker"], talker, own_folder, reason, dtype, bound)
+            gc.collect()
+            if codec is not None:  # The authors' code loads only the codec that lies beside it.
+                own_folder, reason = None, "the checkpoint's code takes no other codec"
+            yield from _codec_checks(parts["codec"], own_folder, reason, None, dtype, bound)
             return
         is_mimi = parts["codec"].config.get("model_type") == "mimi"
         codec_folder = folder("codec") if is_mimi or not skip_reason("codec") else None
@@ -132,9 +150,12 @@ def _talker_checks(
     prompts = [builder.build(case.text, case.references, case.options).rows for case in cases]
     rows = _followed_by(prompts[-1], frames, abstract)
 
-    yield _prompt_check(folder, codec_folder, cases, prompts) if folder else Check("prompt rows", note=skip_reason)
-    against = _OWN_CODE if folder else "transformers' Qwen3"
-    with _reporting_failure_of(against):
+    if folder:
+        yield prompt_check(prompts, lambda: pytorch.prompt_rows(folder, codec_folder, [x.message() for x in cases]))
+    else:
+        yield Check("prompt rows", note=skip_reason)
+    against = OWN_CODE if folder else "transformers' Qwen3"
+    with reporting_failure_of(against):
         if folder:
             theirs = pytorch.own_talker(folder, files, config, rows, _FRAMES, prompts)
         else:
@@ -143,11 +164,7 @@ def _talker_checks(
 
     talker = load_talker(model, dtype)
     loaded: Any = talker.model
-    yield Check("embedding", against, worst_row_error(loaded.embed(rows), theirs.states[0]), bound)
-    for index, output in enumerate(ours.layer_outputs(loaded.backbone, theirs.states[:-1])):
-        name = f"layer {index}" + " and final norm" * (index == config.backbone.layers - 1)
-        yield Check(name, against, worst_row_error(output, theirs.states[index + 1]), bound)
-    yield Check("whole backbone", against, worst_row_error(ours.hidden_states(loaded, rows), theirs.states[-1]), bound)
+    yield from ours.backbone_checks(loaded, rows, theirs.states, against, bound)
 
     if theirs.logits is None or theirs.stop_logits is None or theirs.greedy is None:
         yield from (
@@ -159,18 +176,6 @@ def _talker_checks(
     yield Check("stop logits", against, peak_error(np.asarray(depth.stop_logits), theirs.stop_logits, 1), bound)
     results = [_greedy_gap(talker, *each) for each in zip(cases, prompts, theirs.greedy, strict=True)]
     yield Check("greedy frames", against, max(gap for gap, _ in results), bound, "; ".join(note for _, note in results))
-
-
-def _prompt_check(folder: Path, codec_folder: Path | None, cases: list[_Case], prompts: list[np.ndarray]) -> Check:
-    """Compares our prompts with those that the checkpoint's processor builds."""
-    try:
-        theirs = pytorch.prompt_rows(folder, codec_folder, [case.message() for case in cases])
-    except Exception as error:  # All the rest can be compared without it.
-        return Check("prompt rows", note=f"the checkpoint's processor does not run: {_one_line(error)}")
-    unequal = [row for pair in zip(prompts, theirs, strict=True) for row in unequal_rows(*pair)]
-    total = sum(map(len, prompts))
-    note = f"row {unequal[0]} is the first to differ" if unequal else f"{total} equal"
-    return Check("prompt rows", _OWN_CODE, len(unequal) / total, 0, note)
 
 
 def _greedy_gap(talker: Talker, case: _Case, prompt: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
@@ -206,9 +211,10 @@ def _codec_checks(
         np.random.default_rng(0).integers(sizes.codebook_size, size=shape, dtype=np.int32),
     )
     is_mimi = files.config.get("model_type") == "mimi"
-    against = "transformers' Mimi" if is_mimi else _OWN_CODE
-    with _reporting_failure_of(against):
-        theirs = folder and (pytorch.mimi if is_mimi else pytorch.own_codec)(folder, audio, codes)
+    against = "transformers' Mimi" if is_mimi else OWN_CODE
+    with reporting_failure_of(against):
+        own_codec = audio8_pytorch.own_codec if files.is_bundled else pytorch.own_codec
+        theirs = folder and (pytorch.mimi if is_mimi else own_codec)(folder, audio, codes)
     gc.collect()
 
     codec = Codec(table.load(files, dtype))
@@ -237,16 +243,3 @@ def _test_sound(sizes: CodecFormat) -> np.ndarray:
 def _followed_by(prompt: np.ndarray, frames: np.ndarray, model: LocalTalker) -> np.ndarray:
     """Returns a prompt's rows, followed by a spoken row for each frame."""
     return np.vstack([prompt, np.insert(frames, 0, model.config.tokens.assistant_slot, axis=1)]).astype(np.int32)
-
-
-@contextlib.contextmanager
-def _reporting_failure_of(what: str) -> Iterator[None]:
-    """Turns any exception into a `CheckpointError` which says that `what` does not run."""
-    try:
-        yield
-    except Exception as error:  # It is others' code, and may raise anything.
-        raise CheckpointError(f"{what} does not run: {_one_line(error)}") from error
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -6,18 +6,20 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from omnijax.engine.codec import Codec
 from omnijax.families.moss_local.model import DepthPass, LocalTalker
-from omnijax.models.interfaces import CodecModel
+from omnijax.models.interfaces import CodecModel, TalkerModel
 from omnijax.models.layers import Init
-from omnijax.models.transformer import PagedTransformer
+from omnijax.models.transformer import Layer, PagedTransformer
 from omnijax.pallas_kernels import PAGE_ROWS, Segments
+from omnijax.verification.checks import Check, worst_row_error
 
 _CHUNKS = (1, 2, 4, 8, 15, 3)
 
 
-def hidden_states(model: LocalTalker, rows: np.ndarray) -> np.ndarray:
+def hidden_states(model: TalkerModel, rows: np.ndarray) -> np.ndarray:
     """Returns the backbone's output for one stream's rows."""
     return np.asarray(_through(model.backbone, model.embed(jnp.asarray(rows))))
 
@@ -30,7 +32,10 @@ def layer_outputs(backbone: PagedTransformer, inputs: list[np.ndarray]) -> Itera
     for index, x in enumerate(inputs):
         last = index == len(inputs) - 1
         single = PagedTransformer(dataclasses.replace(backbone.config, layers=1, final_norm=last), Init(backbone.dtype))
-        single.layers = jax.tree.map(lambda stack, i=index: jax.lax.dynamic_slice_in_dim(stack, i, 1), backbone.layers)
+        if isinstance(layers := backbone.layers, Layer):
+            single.layers = jax.tree.map(lambda stack, i=index: jax.lax.dynamic_slice_in_dim(stack, i, 1), layers)
+        else:
+            single.layers = nnx.List([layers[index]])
         if last:
             single.norm = backbone.norm
         yield np.asarray(_through(single, x))
@@ -40,6 +45,17 @@ def layer_outputs(backbone: PagedTransformer, inputs: list[np.ndarray]) -> Itera
 def forced_depth(model: LocalTalker, hidden: jax.Array, frames: jax.Array) -> DepthPass:
     """Runs the depth model on hidden [frames, width], teacher-forced with each frame's codes."""
     return model.run_depth(hidden, lambda k, logits: frames[:, k])
+
+
+def backbone_checks(
+    model: TalkerModel, rows: np.ndarray, states: list[np.ndarray], against: str, bound: float
+) -> Iterator[Check]:
+    """Compares the embedding and the backbone with `states`: the input of every layer, then the final norm's output."""
+    yield Check("embedding", against, worst_row_error(np.asarray(model.embed(jnp.asarray(rows))), states[0]), bound)
+    for index, output in enumerate(layer_outputs(model.backbone, states[:-1])):
+        name = f"layer {index}" + " and final norm" * (index == len(states) - 2)
+        yield Check(name, against, worst_row_error(output, states[index + 1]), bound)
+    yield Check("whole backbone", against, worst_row_error(hidden_states(model, rows), states[-1]), bound)
 
 
 def whole(codec: Codec, codes: np.ndarray, dtype: str) -> np.ndarray:

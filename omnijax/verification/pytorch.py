@@ -46,7 +46,7 @@ def prompt_rows(folder: Path, codec: Path | None, messages: Sequence[Mapping[str
     # It loads a codec too, and takes a relative name from the working directory.
     with contextlib.chdir(folder):
         other_codec = {"codec_path": str(codec)} if codec else {}
-        processor = _processor_class(folder).from_pretrained(str(folder), trust_remote_code=True, **other_codec)
+        processor = processor_class(folder).from_pretrained(str(folder), trust_remote_code=True, **other_codec)
     rows = []
     for message in messages:
         references = {"reference": [_ids(codes) for codes in message["reference"]]} if "reference" in message else {}
@@ -122,7 +122,7 @@ def mimi(folder: Path, audio: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray
     return encoded.T.numpy(), model.decode(_ids(codes.T)[None]).audio_values[0].numpy()
 
 
-def _processor_class(folder: Path) -> Any:
+def processor_class(folder: Path) -> Any:
     """Returns the checkpoint's own processor. `AutoProcessor` would pass it arguments that the authors' refuses."""
     for path in (folder / "processor_config.json", folder / "config.json"):
         if path.is_file() and (name := ConfigFile.read(path).section("auto_map", optional=True).get("AutoProcessor")):

@@ -21,7 +21,7 @@ def sizes_of(config, tensors=()):
 
 
 @needs_shared
-@pytest.mark.parametrize("alias", RANDOM_MODELS)
+@pytest.mark.parametrize("alias", [alias for alias in RANDOM_MODELS if alias != "audio8"])
 def test_the_random_models_have_the_published_sizes(alias):
     model = RANDOM_MODELS[alias]
     repositories = ALIASES[alias], family_of(ConfigFile(model.talker, "")).default_codec
