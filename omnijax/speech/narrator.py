@@ -42,6 +42,7 @@ class Narrator:
         self.seed = secrets.randbits(63) if seed is None else int(seed) % 2**64
         self._before: collections.deque[Turn] = collections.deque(maxlen=self._prompts.turns_remembered)
         self._first: Turn | None = None
+        self._first_fit = 0
         self._count = 0
 
     @property
@@ -144,8 +145,8 @@ class Narrator:
         turn = Turn(text, result.frames)
         if request and self._prompts.converses:
             turn = Turn(text, result.frames, request.rows[request.carried_rows :].copy(), later_ids, list(result.drawn))
-        if len(turn.frames) and self._first is None and self._may_stand_in(result):
-            self._first = turn
+        if len(turn.frames) and (fit := self._fit_as_reference(result, request)) > self._first_fit:
+            self._first, self._first_fit = turn, fit
         # Speech that was cut off no longer matches its text.
         if len(turn.frames) and result.finish_reason == "stop":
             self._before.append(turn)
@@ -193,10 +194,17 @@ class Narrator:
             return self._requests.make(piece, [], options)
         return self._requests.make(piece, self._voice([]), options)
 
-    def _may_stand_in(self, result: GeneratorResult) -> bool:
-        """Tells whether a piece can be the reference of later ones. One that needs its text must be used whole."""
-        is_whole = result.finish_reason == "stop" and len(result.frames) <= self._requests.context_rows // 2
-        return is_whole or not self._prompts.needs_transcript
+    def _fit_as_reference(self, result: GeneratorResult, request: PieceRequest | None) -> int:
+        """Ranks a piece as the reference of later ones, from 0 for one that cannot be that to 2.
+
+        Where its text goes with it, one that dropped words keeps the voice only until a whole one has been spoken.
+        """
+        if not self._prompts.needs_transcript:
+            return 2
+        ran_away = result.looped or (request is not None and len(result.frames) >= request.talker.max_frames)
+        if ran_away or len(result.frames) > self._requests.context_rows // 2:
+            return 0
+        return 2 if result.finish_reason == "stop" else 1
 
     def _voice(self, before: list[Turn]) -> SpeakerCodes:
         """Returns the references. With none a model picks a new speaker, so the first piece may stand in for one."""

@@ -1,6 +1,7 @@
 """Defines what the rest of the project knows about a family's prompts."""
 
 import abc
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -53,6 +54,7 @@ class PromptBuilder(abc.ABC):
     levels_references = True  # whether a clip's loudness is adjusted before it is encoded
     knows_pauses = False  # whether it was taught [pause 1.5s]. For other models the silence is made.
     spells_numbers = False  # whether its authors write numbers out as words by default
+    tags: tuple[re.Pattern[str], ...] = ()  # marks of its own in a text, which are neither respelt nor normalised
 
     piece_length = 600  # letters' worth of a long text in one prompt: about 40 s
     least_cap_s = 4.0  # the time that even the shortest text may take

@@ -103,7 +103,7 @@ class Reader:
                 if (index := hidden.setdefault(new, len(hidden))) < _MOST_STAND_INS:
                     yield start, end, chr(_FIRST_STAND_IN + index)
 
-        for pattern in (_STAND_IN, pauses.TAG):
+        for pattern in (_STAND_IN, pauses.TAG, *self._prompts.tags):
             spoken.edit(hide((*match.span(), match[0]) for match in pattern.finditer(spoken.text)))
         if self._table:
             spoken.edit(hide(_limited(self._table.edits(spoken.text), len(spoken.text))))

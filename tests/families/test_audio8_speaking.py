@@ -10,6 +10,7 @@ from omnijax.bench.load import LoadGenerator
 from omnijax.bench.profiles import PROFILES
 from omnijax.bench.target import Target
 from omnijax.bench.workload import Run
+from omnijax.engine.request import GeneratorResult
 from omnijax.voices.store import VoiceStore
 from tests.families.audio8 import ARRAYS, CASES, assert_close, load_audio8
 from tests.helpers import assert_within, watch_requests, wav_bytes
@@ -58,12 +59,26 @@ def test_what_it_cannot_do_is_said(tts, arguments, words):
 def test_a_long_text_comes_in_short_pieces_that_clone_the_first(tts, monkeypatch):
     seen, text = watch_requests(monkeypatch, tts), "A small boat crossed the quiet lake at dawn. " * 8
     speech = tts.speak(text, seed=1)
-    pieces, (first, *later) = [x.text for x in speech.segments], [x for x in seen if len(x.frames)]
+    pieces, first = [x.text for x in speech.segments], speech.frames[: round(speech.segments[0].end_s / tts.frame_s)]
     assert " ".join(pieces) == text.strip() and len(pieces) == 3 and max(map(len, pieces)) <= 150
-    for piece, request in zip(pieces[1:], later, strict=True):
-        wanted = tts.requests.make(piece, [np.array(first.frames)], {"ref_text": pieces[0]})
-        assert np.array_equal(request.request.rows, wanted.rows)
-    assert first.request.max_frames == int((4 + 0.2 * len(pieces[0])) * 44100 / 2048)
+    wanted = [tts.requests.make(piece, [first], {"ref_text": pieces[0]}) for piece in pieces[1:]]
+    prompts = dict.fromkeys(x.request.rows.tobytes() for x in seen)  # A piece may be tried more than once.
+    assert list(prompts) == [x.rows.tobytes() for x in (tts.requests.make(pieces[0], [], {}), *wanted)]
+    assert seen[0].request.max_frames == int((4 + 0.2 * len(pieces[0])) * 44100 / 2048)
+
+
+def test_a_piece_that_dropped_words_is_the_reference_only_until_a_whole_one(tts):
+    narrator, references = tts.narrator(), []
+    for count, reason, looped in ((9, "length", True), (3, "length", False), (5, "stop", False), (7, "stop", False)):
+        frames = np.ones((count, 10), np.int32)
+        narrator.record_turn("Hello.", GeneratorResult(frames, reason, frames, looped), narrator.request("Hello."))
+        references.append(narrator.request("Hello.").audio_rows)
+    assert references == [0, 3, 5, 5]
+
+
+def test_speaker_tags_outlast_the_spelling_of_numbers(tts):
+    (piece,) = tts.narrator(normalize=True).pieces("<|speaker:1|>I have 2. <speaker:2>And I 3.")
+    assert piece == "<|speaker:1|>I have two. <speaker:2>And I three."
 
 
 def test_one_of_openais_names_keeps_its_speaker_with_a_transcript(tts, monkeypatch):

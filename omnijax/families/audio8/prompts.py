@@ -41,6 +41,7 @@ class Audio8Prompts(PromptBuilder):
     takes = frozenset({"ref_text"})
     needs_transcript = True
     levels_references = False
+    tags = _SPEAKER_TAG, _SHORT_SPEAKER_TAG
     piece_length = 150  # Its authors advise no more characters than that.
     turns_remembered = 0
 
