@@ -9,8 +9,9 @@ from typing import cast
 
 from jax.typing import DTypeLike
 
-from omnijax.api import loading
 from omnijax.api.chat import Chat
+from omnijax.api.loading import transcriber_beside
+from omnijax.api.preparing import announce, checked_streams, default_streams, served_name, uses_graphs
 from omnijax.backend import runtime
 from omnijax.chat.model import ChatModel
 from omnijax.convert.checkpoint import Checkpoint
@@ -51,30 +52,30 @@ def load_chat(
     if quantize not in (None, "int8"):
         raise InputError(f"for a model that chats, quantize must be int8, not {quantize!r}", "quantize")
     with _opened(model, random_weights) as (files, table):
-        ears = loading._transcriber_beside(transcriber, dtype, for_server, random_weights=random_weights)
+        ears = transcriber_beside(transcriber, dtype, for_server, random_weights=random_weights)
         table = int8_table(table, table.abstract(dtype).int8_paths) if quantize else table
         shapes = (abstract := table.abstract(dtype)).pipeline(for_server)
-        streams = loading._streams(max_streams, loading._default_streams(shapes, for_server))
+        streams = checked_streams(max_streams, default_streams(shapes, for_server))
         gpu, exact = runtime.on_gpu(), max_streams is not None
         plan = make_plan(shapes, runtime.free_bytes(), max_streams=streams, gpu=gpu, exact=exact)
         prompts = abstract.prompts(files, context_rows(plan))
-        loading._announce(f"{dtype} with int8 weights" if quantize else dtype)
+        announce(f"{dtype} with int8 weights" if quantize else dtype)
         runtime.enable_compilation_cache()
         loaded = table.load(files.sampled()[0], dtype)
     if not (gpu or quantize or is_small(shapes)):
         loaded.prepare_for_cpu()
         runtime.release_host_memory()
-    engine = LocalEngine(loaded.pipeline(for_server), plan, graphs=loading._uses_graphs(for_server))
+    engine = LocalEngine(loaded.pipeline(for_server), plan, graphs=uses_graphs(for_server))
     if ears:
         engine.take_over(cast(LocalEngine, ears.engine))
-    return Chat(loading._served_name(model), loaded, prompts, engine, ears)
+    return Chat(served_name(model), loaded, prompts, engine, ears)
 
 
 def remote_chat(model: Source, random_weights: bool, engine: EngineClient) -> Chat:
     """Returns a chat without its weights, for a process that uses another's engine."""
     with _opened(model, random_weights) as (files, table):
         abstract = table.abstract("float32")
-        return Chat(loading._served_name(model), abstract, abstract.prompts(files, engine.info.context_rows), engine)
+        return Chat(served_name(model), abstract, abstract.prompts(files, engine.info.context_rows), engine)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import cast
 import jax
 from jax.typing import DTypeLike
 
+from omnijax.api.preparing import announce, checked_streams, default_streams, served_name, uses_graphs
 from omnijax.api.talker import Talker
 from omnijax.api.text_to_speech import TextToSpeech
 from omnijax.api.transcriber import DEFAULT_TRANSCRIBER, Transcriber
@@ -20,8 +21,7 @@ from omnijax.convert.table import NameTable
 from omnijax.engine.client import EngineClient, EngineInfo
 from omnijax.engine.codec import Codec
 from omnijax.engine.local import LocalEngine
-from omnijax.engine.pipeline import Pipeline
-from omnijax.engine.plan import context_rows, is_small, make_plan
+from omnijax.engine.plan import context_rows, make_plan
 from omnijax.errors import CheckpointError, InputError
 from omnijax.families.pairing import checked_pair
 from omnijax.families.random_models import random_tables, random_transcriber, write_talker_files
@@ -30,17 +30,13 @@ from omnijax.families.sources import Source, open_model, open_part, open_source,
 from omnijax.listening.listener import Listener
 from omnijax.models.interfaces import TalkerModel
 from omnijax.options import checked_options
-from omnijax.pallas_kernels.dispatch import current_implementation, why_no_kernels
 from omnijax.speech.prompting import RequestMaker
 from omnijax.text.tokenizer import open_tokenizer
 from omnijax.voices.store import VoiceStore
 
 logger = logging.getLogger(__name__)
 
-_KERNEL_NAMES = {"mosaic": "Mosaic GPU kernels", "portable": "portable Mosaic GPU kernels", "reference": "plain JAX"}
 _QUANTIZED = {"fp8": "an fp8 backbone", "int8": "int8 weights"}
-_CPU_STREAMS, _GPU_STREAMS, _GPU_SERVER_STREAMS = 8, 32, 256
-_CPU_STREAMS_OF_A_LARGE_TALKER = 2
 _CPU_WINDOWS, _GPU_WINDOWS, _GPU_SERVER_WINDOWS = 4, 32, 128
 _CPU_WINDOWS_BESIDE_SPEECH, _GPU_WINDOWS_BESIDE_SPEECH = 2, 16
 
@@ -87,8 +83,8 @@ def load(
     talker_files = with_variant(part_of(parts, "talker", model), variant)
     codec_files = with_codec(parts, model, codec)["codec"]
     tables = checked_pair(talker_files, codec_files)
-    ears = _transcriber_beside(transcriber, dtype, for_server)
-    tts = _assemble(_served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
+    ears = transcriber_beside(transcriber, dtype, for_server)
+    tts = _assemble(served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
     _join(tts, ears)
     tts.speakers.store = VoiceStore(voices_dir)
     return tts
@@ -108,14 +104,14 @@ def load_random(
     _check_quantize(quantize)
     with tempfile.TemporaryDirectory() as folder:
         files = write_talker_files(name, Path(folder))
-        ears = _transcriber_beside(transcriber, dtype, for_server, random_weights=True)
+        ears = transcriber_beside(transcriber, dtype, for_server, random_weights=True)
         return _join(_assemble(name, tables, files, files, dtype, max_streams, for_server, quantize), ears)
 
 
-def _transcriber_beside(
+def transcriber_beside(
     model: Source | None, dtype: DTypeLike, for_server: bool, *, random_weights: bool = False
 ) -> Transcriber | None:
-    """Loads a speech model's transcriber. It comes first, so that the other plans for the memory that is left."""
+    """Loads the transcriber of another model. It comes first, so the other plans for what is left."""
     if model is None:
         return None
     streams = _GPU_WINDOWS_BESIDE_SPEECH if runtime.on_gpu() else _CPU_WINDOWS_BESIDE_SPEECH
@@ -144,19 +140,19 @@ def _assemble(
     talker_table, codec_table = map(int8_table, tables) if quantize == "int8" else tables
     make_pipeline, talker_shapes = family_of(talker_files.config).pipeline, _shapes(talker_table, dtype, quantize)
     shapes = make_pipeline(talker_shapes, codec_table.abstract(dtype), for_server)
-    streams = _streams(max_streams, _default_streams(shapes, for_server))
+    streams = checked_streams(max_streams, default_streams(shapes, for_server))
     plan = make_plan(
         shapes, runtime.free_bytes(), max_streams=streams, gpu=runtime.on_gpu(), exact=max_streams is not None
     )
     requests = _request_maker(talker_files, talker_shapes, context_rows(plan))
-    _announce(f"{dtype} with {_QUANTIZED[quantize]}" if quantize else dtype)
+    announce(f"{dtype} with {_QUANTIZED[quantize]}" if quantize else dtype)
     runtime.enable_compilation_cache()
     talker_files, talker_digest = talker_files.sampled()
     codec_files, codec_digest = codec_files.sampled(notes_progress=False)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         loading_codec = pool.submit(codec_table.load, codec_files, dtype)
         talker, codec = _load_talker(talker_table, talker_files, dtype, quantize), loading_codec.result()
-    if graphs := _uses_graphs(for_server):
+    if graphs := uses_graphs(for_server):
         codec.prepare_for_graphs()
     engine = LocalEngine(make_pipeline(talker, codec, for_server), plan, codec.format, graphs=graphs)
     engine.info = engine.info._replace(model_digest=talker_digest())
@@ -196,7 +192,7 @@ def load_talker(
     make_pipeline, shapes, streams = (
         family_of(files.config).pipeline,
         _shapes(table, dtype, quantize),
-        _streams(max_streams, 1),
+        checked_streams(max_streams, 1),
     )
     plan = make_plan(
         make_pipeline(shapes, None, False), runtime.free_bytes(), max_streams=streams, gpu=runtime.on_gpu()
@@ -234,20 +230,22 @@ def load_transcriber(
         random_weights: Downloads nothing, and makes random weights at the sizes of the alias `model`, for timing.
     """
     dtype, gpu = runtime.resolve_dtype(dtype), runtime.on_gpu()
-    streams = _streams(max_streams, (_GPU_SERVER_WINDOWS if for_server else _GPU_WINDOWS) if gpu else _CPU_WINDOWS)
+    streams = checked_streams(
+        max_streams, (_GPU_SERVER_WINDOWS if for_server else _GPU_WINDOWS) if gpu else _CPU_WINDOWS
+    )
     files, table, listener = _open_transcriber(model, dtype, random_weights)
     plan = listener.plan(runtime.free_bytes(), max_streams=streams, gpu=gpu)
-    _announce(dtype)
+    announce(dtype)
     runtime.enable_compilation_cache()
     loaded = table.load(files.sampled()[0], dtype)
-    engine = LocalEngine(listener.pipeline(loaded), plan, graphs=_uses_graphs(for_server))
-    return Transcriber(_served_name(model), loaded, listener, engine)
+    engine = LocalEngine(listener.pipeline(loaded), plan, graphs=uses_graphs(for_server))
+    return Transcriber(served_name(model), loaded, listener, engine)
 
 
 def remote_transcriber(model: Source, random_weights: bool, engine: EngineClient) -> Transcriber:
     """Returns a transcriber without its weights, for a process that uses another's engine."""
     _, table, listener = _open_transcriber(model, "float32", random_weights)
-    return Transcriber(_served_name(model), table.abstract("float32"), listener, engine)
+    return Transcriber(served_name(model), table.abstract("float32"), listener, engine)
 
 
 def _open_transcriber(model: Source, dtype: DTypeLike, random_weights: bool) -> tuple[Checkpoint, NameTable, Listener]:
@@ -260,10 +258,6 @@ def _open_transcriber(model: Source, dtype: DTypeLike, random_weights: bool) -> 
         make_listener = family_of(files.config).listener
         assert make_listener
         return files, table, make_listener(table.abstract(dtype), files)
-
-
-def _uses_graphs(for_server: bool) -> bool:
-    return for_server and not why_no_kernels() and os.environ.get("OMNIJAX_GRAPHS") != "0"
 
 
 def _shapes(table: NameTable, dtype: DTypeLike, quantize: str | None) -> TalkerModel:
@@ -280,20 +274,6 @@ def _load_talker(table: NameTable, files: Checkpoint, dtype: DTypeLike, quantize
             talker.prepare_for_cpu()
         runtime.release_host_memory()
     return talker
-
-
-def _default_streams(pipeline: Pipeline, for_server: bool) -> int:
-    if runtime.on_gpu():
-        return _GPU_SERVER_STREAMS if for_server else _GPU_STREAMS
-    return _CPU_STREAMS if is_small(pipeline) else _CPU_STREAMS_OF_A_LARGE_TALKER
-
-
-def _streams(asked: int | None, default: int) -> int:
-    if asked is None:
-        return default
-    if not isinstance(asked, int) or asked < 1:
-        raise InputError(f"max_streams must be a whole number, 1 or more, not {asked!r}", "max_streams")
-    return asked
 
 
 def _check_quantize(quantize: str | None) -> None:
@@ -317,27 +297,3 @@ def _request_maker(files: Checkpoint, model: TalkerModel, context_rows: int) -> 
         raise CheckpointError(f"{files.name}: {error}") from None
     max_text_chars = generation.integer("max_text_chars", default=0, least=0)
     return RequestMaker(prompts, defaults, min(context_rows, model.max_rows), max_text_chars, model)
-
-
-def _served_name(model: Source) -> str:
-    """Returns an alias or a hub id as it is, and of a folder only its name: clients have no use for the path."""
-    return Path(model).resolve().name if os.path.isdir(os.path.expanduser(model)) else os.fspath(model)
-
-
-def _announce(dtype: DTypeLike) -> None:
-    """Logs the device, the precision and the kernels that will be used."""
-    if runtime.has_unused_gpu():
-        logger.warning(
-            "This machine has an NVIDIA GPU that JAX cannot use, so the CPU does the work. "
-            "Install omnijax's cuda12 or cuda13 extra, whichever `nvidia-smi` says that the driver supports"
-        )
-    if runtime.has_two_cudnns():
-        logger.warning(
-            "PyTorch's cuDNN for CUDA 13 and JAX's for CUDA 12 have overwritten each other's files. "
-            "Use omnijax's cuda13 extra, or keep PyTorch in another environment"
-        )
-    reason = why_no_kernels()
-    attention = f"plain JAX attention, since {reason}" if reason else _KERNEL_NAMES[current_implementation()]
-    # On a GPU the plain paths are far slower, which a user should hear about.
-    level = logging.WARNING if reason and runtime.on_gpu() else logging.INFO
-    logger.log(level, "%s, %s, %s", jax.local_devices()[0].device_kind, dtype, attention)

@@ -24,6 +24,10 @@ class Medium(Protocol):
     """Describes a clip, an image or a video whose size is known, and which may not have been decoded yet."""
 
     @property
+    def name(self) -> str:
+        """Returns the place of its part in the messages."""
+
+    @property
     def tokens(self) -> int:
         """Returns how many rows of a prompt it fills."""
 

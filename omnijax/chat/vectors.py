@@ -9,6 +9,7 @@ import numpy as np
 from omnijax.chat.model import Medium, Run
 from omnijax.engine.client import EngineClient, run_to_end
 from omnijax.engine.request import Request, RequestCancelledError, TransformInput
+from omnijax.errors import InputError
 
 KEPT_BYTES = 1 << 30
 
@@ -49,4 +50,7 @@ def _encode(medium: Medium, engine: EngineClient, abandoned: threading.Event | N
             raise RequestCancelledError("the request was cancelled")
         request = Request(inputs={medium.stage: TransformInput(items=items)}, outputs=(medium.stage,))
         outputs.append(np.concatenate(run_to_end(engine, request)[0]))
-    return np.array(medium.rows(outputs), np.float32)
+    vectors = np.array(medium.rows(outputs), np.float32)
+    if not np.isfinite(vectors).all():  # They would spoil pages of the cache, and so the streams that get those next.
+        raise InputError(f"{medium.name} cannot be encoded: its values are far out of range", medium.name)
+    return vectors

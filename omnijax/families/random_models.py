@@ -1,11 +1,12 @@
 """Makes models at their published sizes with random weights, on the device: for timing, with no download."""
 
 import dataclasses
+import functools
 import json
 import math
 import string
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from omnijax.families.registry import RANDOM_CHATS, RANDOM_MODELS, RANDOM_TRANSC
 from omnijax.models.int8 import Int8Matrix
 
 _POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix are the same.
+_HOST_VALUES = 1 << 22
 
 WORD_TOKENIZER: dict[str, Any] = {
     "version": "1.0",
@@ -46,22 +48,27 @@ class RandomTable(NameTable[Model]):
     def load(self, checkpoint: Checkpoint | None, dtype: DTypeLike, place: Place | None = None) -> Model:
         model = self.abstract(dtype)
         parameters = parameters_of(model)
+        pool = np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32)
+        # A vocoder has hundreds of small parameters, which the host makes sooner than a kernel for each compiles.
+        sizes = {path: math.prod(parameter.get_value().shape) for path, parameter in parameters.items()}
+        small = [path for path, size in sizes.items() if size <= _HOST_VALUES and path not in self.fixed and not place]
 
-        def fill(pool: jax.Array) -> list[jax.Array]:
-            made = {path: self._value(path, parameter.get_value(), pool) for path, parameter in parameters.items()}
-            return [place(path, value) if place else value for path, value in made.items()]
+        def fill(pool: Any, paths: Iterable[str]) -> dict[str, Any]:
+            made = {path: self._value(path, parameters[path].get_value(), pool) for path in paths}
+            return {path: place(path, value) if place else value for path, value in made.items()}
 
         # Reading a pool round and round compiles in a fraction of the time that a generator for each shape takes.
-        values = jax.jit(fill)(np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32))
-        for parameter, value in zip(parameters.values(), values, strict=True):
-            parameter.set_value(value)
+        large = jax.jit(functools.partial(fill, paths=[path for path in parameters if path not in small]))(pool)
+        for path, value in (large | jax.device_put(fill(pool, small))).items():
+            parameters[path].set_value(value)
         return model
 
-    def _value(self, path: str, like: jax.ShapeDtypeStruct | Int8Matrix, pool: jax.Array) -> Any:
+    def _value(self, path: str, like: jax.ShapeDtypeStruct | Int8Matrix, pool: Any) -> Any:
         if not callable(fixed := self.fixed.get(path, lambda value: value)):
             return jnp.broadcast_to(jnp.asarray(fixed, like.dtype), like.shape)
         mean, spread = _distribution(path, like.shape[-1])
-        index = jnp.arange(math.prod(like.shape), dtype=jnp.uint32) + np.uint32(zlib.crc32(path.encode()))
+        numpy: Any = np if isinstance(pool, np.ndarray) else jnp
+        index = numpy.arange(math.prod(like.shape), dtype=np.uint32) + np.uint32(zlib.crc32(path.encode()))
         value = fixed((pool[index % _POOL_SIZE] * spread + mean).astype(like.dtype).reshape(like.shape))
         return Int8Matrix.of(value) if isinstance(like, Int8Matrix) else value
 

@@ -6,6 +6,7 @@ import queue
 import numpy as np
 import pytest
 
+from omnijax.engine.client import Load
 from omnijax.engine.pool import EnginePool
 from omnijax.engine.request import Chunk, Failed, Finished, RequestCancelledError
 from omnijax.errors import OverloadedError
@@ -109,3 +110,18 @@ def test_a_pool_takes_turns_and_avoids_a_busy_engine_or_a_lost_device(engines, m
     busy = engines[0].load()._replace(requests=3)
     monkeypatch.setattr(engines[0], "load", lambda: busy)
     assert [pool.choose(), pool.choose()] == 2 * [engines[1]]
+
+
+def test_a_topic_stays_on_one_engine_unless_that_is_much_busier():
+    class Idle:
+        info, requests = toy_engine().info, 0
+
+        def load(self):
+            return Load(self.requests, 0, 0, 8, 8, -1, 1, 1, 0)
+
+    pool = EnginePool([Idle(), Idle()])
+    usual = pool.choose(b"talk")
+    usual.requests = 1
+    assert [pool.choose(b"talk"), pool.choose(b"talk")] == [usual, usual]
+    usual.requests = 2
+    assert pool.choose(b"talk") is not usual

@@ -169,6 +169,13 @@ def test_what_cannot_be_answered_is_refused_at_once(chat):
         chat.stream("Hello.", noise=np.zeros((9, 9)))
 
 
+def test_samples_that_overflow_the_encoder_never_reach_the_cache(chat):
+    clip = np.tile(np.float32([3e38, -3e38]), 4000), 16000
+    with pytest.raises(omnijax.InputError) as caught:
+        chat.stream([{"role": "user", "content": [{"type": "audio", "audio": clip}]}])
+    assert caught.value.param == "messages[0].content[0]"
+
+
 def test_a_dropped_stream_frees_every_stage(chat):
     stream = chat.stream("Hello.", min_tokens=30000, max_tokens=30000)
     next(stream)
