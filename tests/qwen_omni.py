@@ -65,7 +65,7 @@ def write_checkpoint(folder, config=CONFIG):
     """Makes `folder` a checkpoint in the published layout, and returns it."""
     shutil.copytree(_DATA / "weights", folder, dirs_exist_ok=True)
     files = {name: path.name for path in folder.glob("*.safetensors") for name in safe_open(path, "np").keys()}  # noqa: SIM118
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

@@ -169,6 +169,7 @@ def test_what_cannot_be_answered_is_refused_at_once(chat):
         chat.stream("Hello.", noise=np.zeros((9, 9)))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_samples_that_overflow_the_encoder_never_reach_the_cache(chat):
     clip = np.tile(np.float32([3e38, -3e38]), 4000), 16000
     with pytest.raises(omnijax.InputError) as caught:
