@@ -9,21 +9,16 @@ from hypothesis import strategies as st
 from omnijax import InputError
 from omnijax.convert.published import open_folder
 from omnijax.engine.client import run_to_end
-from omnijax.engine.local import LocalEngine
-from omnijax.engine.pipeline import Pipeline
-from omnijax.engine.plan import WholePlan
 from omnijax.engine.request import Request, TransformInput
-from omnijax.families.qwen_omni.hearing import HEARING, hearing_table
 from omnijax.families.qwen_omni.media import MediaReader, fit
-from omnijax.families.qwen_omni.vision import VISION, vision_table
 from tests.helpers import noise, wav_bytes
 from tests.media.files import greys, image_file, video_file
-from tests.qwen_omni import CASES, CLOSE, EXPECTED, write_checkpoint
+from tests.qwen_omni import CASES, CLOSE, EXPECTED
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return open_folder(write_checkpoint(tmp_path_factory.mktemp("omni")))
+def checkpoint(omni_folder):
+    return open_folder(omni_folder)
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +27,8 @@ def reader(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def encode(checkpoint):
-    tables = {HEARING: hearing_table, VISION: vision_table}
-    stages = {name: table(checkpoint.config).load(checkpoint, "float32") for name, table in tables.items()}
-    plan = {HEARING: WholePlan(slots=2, buckets=(2, 8)), VISION: WholePlan(slots=2, buckets=(64,))}
-    engine = LocalEngine(Pipeline(stages), plan)
+def encode(chat):
+    engine = chat.engine
 
     def encode(medium):
         inputs = ({medium.stage: TransformInput(items=items)} for items in medium.requests())

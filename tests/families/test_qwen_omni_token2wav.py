@@ -7,19 +7,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.chat_compiling import abstract_pipeline, abstract_state
 from omnijax import CheckpointError, InputError
+from omnijax.backend.program import Program
 from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.published import open_folder
+from omnijax.engine.batches import batch_of
+from omnijax.engine.steps import step_of
 from omnijax.families.qwen_omni.clips import ClipDecoder
 from omnijax.families.qwen_omni.speakers import read_speaker_tokens, read_speakers
 from omnijax.families.qwen_omni.token2wav import Token2Wav, Window, Windows, frame_noise
 from omnijax.families.qwen_omni.token2wav_weights import token2wav_config, token2wav_table
-from tests.qwen_omni import CASES, CLOSE, CONFIG, EXPECTED, write_checkpoint
+from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS, use_implementation
+from tests.qwen_omni import CASES, CLOSE, CONFIG, EXPECTED
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return open_folder(write_checkpoint(tmp_path_factory.mktemp("omni")))
+def checkpoint(omni_folder):
+    return open_folder(omni_folder)
 
 
 @pytest.fixture(scope="module")
@@ -130,3 +135,13 @@ def test_a_frame_has_the_same_noise_in_every_window():
     key = jax.random.key(3)
     np.testing.assert_array_equal(frame_noise(key, -8, 20, 4)[10:], frame_noise(key, 2, 20, 4)[:10])
     assert len(np.unique(frame_noise(key, 2, 20, 4))) == 80
+
+
+@pytest.mark.skipif(not JAX_HAS_KERNELS, reason="this jax is too old for the kernels")
+@pytest.mark.parametrize("stage", ["vocoder", "hearing", "vision"])
+def test_the_published_sizes_lower_for_cuda_with_the_kernel_and_no_branch(stage):
+    pipeline, plan = abstract_pipeline("qwen-omni-7b")
+    model, state = pipeline.stages[stage], abstract_state(pipeline, plan, stage)
+    with use_implementation("mosaic"):
+        text = Program(stage, step_of(model), model).lower(state, batch_of(model, plan[stage], []), "cuda").as_text()
+    assert "span_attention" in text and "stablehlo.case" not in text

@@ -20,7 +20,7 @@ from omnijax.engine.plan import TransformPlan
 from omnijax.models.layers import Init, Linear
 from omnijax.models.transformer import ACTIVATIONS, Transformer, TransformerConfig
 from omnijax.pallas_kernels import Segments, Spans, rope_angles, rotate, span_attention
-from omnijax.pallas_kernels.dispatch import runs_on_a_cpu
+from omnijax.pallas_kernels.dispatch import current_implementation, runs_on_a_cpu
 
 VISION = "vision"
 SERVED_CELLS = 2048  # of the largest picture that a GPU compiles for in advance
@@ -74,10 +74,11 @@ class PatchTransformer(Transformer):
         halves = rope_angles(places, self.config.head_dim // 2, self.config.rope_base)
         angles = [half.reshape(len(x), -1) for half in halves]
         is_full = jnp.asarray(np.isin(np.arange(self.config.layers), config.full_layers))
+        is_plain_on_a_cpu = runs_on_a_cpu() and current_implementation() == "reference"
 
         def attend(query: jax.Array, key: jax.Array, value: jax.Array, cache: None, layer: jax.Array) -> tuple:
             qkv = jnp.stack([*(rotate(each, *angles).astype(value.dtype) for each in (query, key)), value], axis=2)
-            if runs_on_a_cpu():  # The plain form saves work only if it is told how far a patch sees.
+            if is_plain_on_a_cpu:  # That form saves work only if it is told how far a patch sees.
                 near = functools.partial(span_attention, spans=windows, reach=(config.window * config.merge) ** 2)
                 return jax.lax.cond(is_full[layer], functools.partial(span_attention, spans=picture), near, qkv), cache
             spans = Spans(*(jnp.where(is_full[layer], *edges) for edges in zip(picture, windows, strict=True)))
