@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from omnijax.models.layers import Init, Linear, entry
+from omnijax.models.layers import Init, Linear, Norm, entries, entry
 from omnijax.pallas_kernels import Spans, rope_angles, rotate, span_attention
 from omnijax.pallas_kernels.rope import Angles
 
@@ -47,29 +47,32 @@ class DitConfig:
 
 
 class Block(nnx.Module):
-    """Applies attention and a feed-forward network, each between a shift and scale before it and a gate after it."""
+    """Applies attention and a feed-forward network, each between a norm and a gate that depend on the time."""
 
     def __init__(self, config: DitConfig, init: Init) -> None:
-        self.heads, inner = config.heads, config.heads * config.head_dim
+        self.dtype, self.heads, inner = jnp.dtype(init.dtype), config.heads, config.heads * config.head_dim
         self.qkv, self.up = _biased(config.width, 3 * inner, init), _biased(config.width, config.ffn_width, init)
         self.out = Linear(inner, config.width, init, bias=True)
         self.down = Linear(config.ffn_width, config.width, init, bias=True)
-        self.modulation = init.in_float32().matrix(len(config.times), 6, config.width)
+        timed = init.stacked(len(config.times))
+        self.attention_norm, self.ffn_norm = (Norm(config.width, "layer", _NORM_EPS, timed) for _ in range(2))
+        self.attention_scale, self.ffn_scale = (timed.vector(config.width, 0.01) for _ in range(2))
 
     def __call__(
         self, z: jax.Array, time: jax.Array, angles: Angles, attend: Callable[[jax.Array], jax.Array]
     ) -> jax.Array:
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = entry(self.modulation[...], time)
-        qkv, rows = self.qkv(_modulated(z, shift, scale)), len(z)
+        qkv, rows = self.qkv(entries(self.attention_norm, time)(z, self.dtype)), len(z)
         # Only the first head is rotated. Its query and key lie side by side, so one update in place does both.
         turned = rotate(qkv[:, : 4 * angles[0].shape[1]].reshape(rows, 2, -1), *angles)
         qkv = jax.lax.dynamic_update_slice(qkv, turned.reshape(rows, -1).astype(qkv.dtype), (0, 0))
-        z += gate * self.out(attend(qkv.reshape(rows, self.heads, 3, -1)).reshape(rows, -1))
-        return z + ffn_gate * self.down(jax.nn.gelu(self.up(_modulated(z, ffn_shift, ffn_scale)), approximate=True))
+        attended = attend(qkv.reshape(rows, self.heads, 3, -1)).reshape(rows, -1)
+        z += entry(self.attention_scale[...], time) * self.out(attended)
+        hidden = jax.nn.gelu(self.up(entries(self.ffn_norm, time)(z, self.dtype)), approximate=True)
+        return z + entry(self.ffn_scale[...], time) * self.down(hidden)
 
 
 class Dit(nnx.Module):
-    """Gives the velocity of mel frames at each of `config.times`, whose shifts, scales and gates it holds ready."""
+    """Gives the velocity of mel frames at each of `config.times`, for which it holds the norms and gates ready."""
 
     def __init__(self, config: DitConfig, init: Init) -> None:
         self.config, exact = config, init.in_float32()
@@ -80,7 +83,7 @@ class Dit(nnx.Module):
         self.voice_in = Linear(config.voice_width, config.width, exact, bias=True)
         # Unstacked, because XLA copies a matrix out of a stack before a product that takes in a bias.
         self.blocks = nnx.List([Block(config, init) for _ in range(config.layers)])
-        self.modulation = exact.matrix(len(config.times), 2, config.width)
+        self.norm = Norm(config.width, "layer", _NORM_EPS, init.stacked(len(config.times)))
         self.state_out = Linear(config.width, config.mel_dim, exact, bias=True)
 
     def velocities(self, codes: jax.Array, counts: jax.Array, voices: jax.Array) -> Velocity:
@@ -100,8 +103,7 @@ class Dit(nnx.Module):
             z = (given + self.state_in(x)).reshape(-1, config.width)
             for block, look in zip(self.blocks, looks, strict=True):
                 z = block(z, time, angles, attends[look])
-            scale, shift = entry(self.modulation[...], time)
-            return self.state_out(_modulated(z, shift, scale)).reshape(2, *x.shape)
+            return self.state_out(entries(self.norm, time)(z)).reshape(2, *x.shape)
 
         return velocities
 
@@ -150,9 +152,3 @@ def _biased(inputs: int, outputs: int, init: Init) -> Linear:
     linear = Linear(inputs, outputs, init, bias=True)
     linear.bias = init.matrix(outputs)
     return linear
-
-
-def _modulated(z: jax.Array, shift: jax.Array, scale: jax.Array) -> jax.Array:
-    """Normalises z, and scales and shifts it. Both moments come from one pass, which XLA joins to the sum before."""
-    mean, square = z.mean(axis=-1, keepdims=True), (z * z).mean(axis=-1, keepdims=True)
-    return (z - mean) * jax.lax.rsqrt(jnp.maximum(square - mean * mean, 0) + _NORM_EPS) * (1 + scale) + shift

@@ -94,8 +94,13 @@ def _dit_rules(c: DitConfig, encoder: SpeakerEncoder) -> Rules:
     clock = _linear("time_embed.time_mlp.0", c.width, _TIME_FEATURES)
     clock |= _linear("time_embed.time_mlp.2", c.width, c.width)
 
-    def modulation(name: str, count: int) -> Part:
-        return Part(clock | _linear(name, count * c.width, c.width), functools.partial(_modulations, c))
+    def modulations(name: str, *paths: str) -> Rules:
+        """Gives each path one of the vectors that a stored product makes of the time. A norm's weight is 1 more."""
+        tensors = clock | _linear(name, len(paths) * c.width, c.width)
+        return {
+            path: Part(tensors, functools.partial(_modulation, c, index, path.endswith("weight")))
+            for index, path in enumerate(paths)
+        }
 
     # The stored input is the state, the encoded reference, the code and the speaker's given vector, side by side.
     edges = np.cumsum([c.mel_dim, encoder.width, c.code_width, encoder.given_width]).tolist()
@@ -111,7 +116,7 @@ def _dit_rules(c: DitConfig, encoder: SpeakerEncoder) -> Rules:
         "code_in.weight": columns(code),
         "voice_in.weight": columns(np.concatenate([encoded, given])),
         "voice_in.bias": tensor(f"{_DIT}.input_embed.proj.bias", c.width),
-        "modulation": modulation("norm_out.linear", 2),
+        **modulations("norm_out.linear", "norm.weight", "norm.bias"),
         **_plain("state_out", _linear("proj_out", c.mel_dim, c.width)),
     }
     inner, by_head = c.heads * c.head_dim, functools.partial(_by_head, c)
@@ -119,23 +124,25 @@ def _dit_rules(c: DitConfig, encoder: SpeakerEncoder) -> Rules:
         source, target = f"transformer_blocks.{index}", f"blocks.{index}"
         for kind, shape in (("weight", (inner, c.width)), ("bias", (inner,))):
             rules[f"{target}.qkv.{kind}"] = Part({f"{_DIT}.{source}.attn.to_{x}.{kind}": shape for x in "qkv"}, by_head)
+        timed = (f"{target}.{half}_{x}" for half in ("attention", "ffn") for x in ("norm.bias", "norm.weight", "scale"))
         rules |= {
             **_plain(f"{target}.out", _linear(f"{source}.attn.to_out.0", c.width, inner)),
             **_plain(f"{target}.up", _linear(f"{source}.ff.ff.0", c.ffn_width, c.width)),
             **_plain(f"{target}.down", _linear(f"{source}.ff.ff.3", c.width, c.ffn_width)),
-            f"{target}.modulation": modulation(f"{source}.attn_norm.linear", 6),
+            **modulations(f"{source}.attn_norm.linear", *timed),
         }
     return rules
 
 
-def _modulations(config: DitConfig, *tensors: np.ndarray) -> np.ndarray:
-    """Runs the times through three products with SiLU between them. Returns [times, vectors, width]."""
+def _modulation(config: DitConfig, vector: int, offset: float, *tensors: np.ndarray) -> np.ndarray:
+    """Runs the times through three products with SiLU between them. Returns one vector of the last, [times, width]."""
+    tensors = *tensors[:-2], *(each[vector * config.width :][: config.width] for each in tensors[-2:])
     half = _TIME_FEATURES // 2
     angles = 1000 * np.outer(config.times, 10000 ** (-np.arange(half) / (half - 1)))
     x = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
     for index, (weight, bias) in enumerate(zip(tensors[0::2], tensors[1::2], strict=True)):
         x = (x * (1 + np.tanh(x / 2)) / 2 if index else x) @ weight.astype(np.float32).T + bias.astype(np.float32)
-    return x.reshape(len(x), -1, config.width)
+    return x + offset
 
 
 def _by_head(config: DitConfig, *parts: np.ndarray) -> np.ndarray:
