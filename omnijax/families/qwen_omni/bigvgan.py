@@ -11,14 +11,15 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from omnijax.models.layers import Init
+from omnijax.pallas_kernels.convolution import ConvWeights, Snake, activate, convolve
+from omnijax.pallas_kernels.dispatch import convolution_form
+from omnijax.pallas_kernels.packing import TILE_ROWS
 
 OUTER_TAPS = 7
 
 _FILTER = np.sinc((np.arange(12) - 5.5) / 2) * np.kaiser(12, 4.6638)
 _FILTER = (_FILTER / _FILTER.sum()).astype(np.float32)
 _ACTIVATION_REACH = 5  # steps on each side
-# The Taylor series of sin(pi r) / r in r * r. For |r| <= 1/2 it is as exact as float32.
-_SINE_SERIES = [(-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,16 +65,9 @@ class Conv(nnx.Module):
         self.bias = init.vector(outputs, 0.0) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight, pad = self.weight[...], self.taps // 2 * self.dilation
-        y = jax.lax.conv_general_dilated(
-            x.astype(weight.dtype),
-            weight.reshape(len(weight), self.taps, -1),
-            window_strides=(1,),
-            padding=[(pad, pad)],
-            rhs_dilation=(self.dilation,),
-            dimension_numbers=("NWC", "OWI", "NWC"),
-            precision="highest" if weight.dtype == jnp.float32 else None,
-        )
+        matrix = self.weight[...].reshape(self.weight.shape[0], self.taps, -1)
+        weights = ConvWeights(matrix=matrix, dilation=self.dilation, ahead=self.taps // 2 * self.dilation)
+        y = convolve(x.astype(matrix.dtype), weights)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -86,7 +80,7 @@ class Activation(nnx.Module):
 
     def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
         """Activates x [clips, steps, channels]. The result has zeros after each clip's end."""
-        return _activate(x, lengths, self.frequency[...], self.gain[...], self.dtype)
+        return _activate(x, lengths, Snake(self.frequency[...], self.gain[...]), self.dtype)
 
 
 class ResidualUnit(nnx.Module):
@@ -116,6 +110,8 @@ class Stage(nnx.Module):
 
     def __call__(self, x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
         x = self.upsample(_cut(x, lengths)).reshape(len(x), self.rate * x.shape[1], -1)
+        if convolution_form() == "kernel":  # It takes whole tiles.
+            x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % TILE_ROWS), (0, 0)))
         total, lengths = jnp.zeros_like(x), self.rate * lengths
         for block in self.blocks:
             y = x
@@ -140,11 +136,11 @@ class BigVgan(nnx.Module):
         x = self.first(_cut(jnp.clip((40 / math.log(10) * mel + 75) / 115, -1, 1), lengths))
         for stage in self.stages:
             x, lengths = stage(x, lengths)
-        return jnp.clip(self.last(self.activation(x, lengths))[..., 0], -1, 1)
+        return jnp.clip(self.last(self.activation(x, lengths))[:, : mel.shape[1] * self.config.hop, 0], -1, 1)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def _activate(x: jax.Array, lengths: jax.Array, frequency: jax.Array, gain: jax.Array, dtype: DTypeLike) -> jax.Array:
+def _activate(x: jax.Array, lengths: jax.Array, snake: Snake, dtype: DTypeLike) -> jax.Array:
     """Doubles the rate, activates, and halves it again. The even and odd steps of the fast signal are kept apart."""
     steps, last = x.shape[1], jnp.maximum(lengths - 1, 0)[:, None, None]
 
@@ -158,8 +154,7 @@ def _activate(x: jax.Array, lengths: jax.Array, frequency: jax.Array, gain: jax.
         return jnp.take_along_axis(signal, last, axis=1, mode="promise_in_bounds")
 
     def fast(moved: list[jax.Array], taps: np.ndarray) -> jax.Array:
-        u = _weighted(moved, 2 * taps)
-        return (u + gain * _sine_squared(frequency * u)).astype(dtype)
+        return activate(_weighted(moved, 2 * taps), snake).astype(dtype)
 
     moved = held(x, x[:, :1], at_end(x))
     # Without the barrier XLA would compute each sine again for all six outputs that use it.
@@ -172,15 +167,6 @@ def _activate(x: jax.Array, lengths: jax.Array, frequency: jax.Array, gain: jax.
 def _weighted(signals: list[jax.Array], weights: np.ndarray) -> jax.Array:
     first, *others = (signal * weight for signal, weight in zip(signals, weights, strict=True))
     return sum(others, first)
-
-
-def _sine_squared(x: jax.Array) -> jax.Array:
-    """Returns sin(x) ** 2 by a polynomial, which is several times quicker than the library's sine."""
-    turns = x / math.pi
-    turns -= jnp.rint(turns)
-    square = turns * turns
-    series = functools.reduce(lambda total, term: total * square + term, reversed(_SINE_SERIES[:-1]), _SINE_SERIES[-1])
-    return square * series * series
 
 
 def _cut(x: jax.Array, lengths: jax.Array) -> jax.Array:
