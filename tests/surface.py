@@ -139,6 +139,14 @@ def keys(prefix, value):
     return [line for key, item in value.items() for line in keys(f"{prefix}.{key}", item)]
 
 
+def events(socket, route, last):
+    while True:
+        if text := socket.receive().get("text"):
+            yield from keys(f"{route} {(event := json.loads(text))['type']}", event)
+            if event["type"] == last:
+                return
+
+
 def chatting(chat):
     """Returns a line for each option, route, field and header of a model that chats, and of its replies."""
     from fastapi.testclient import TestClient
@@ -153,19 +161,19 @@ def chatting(chat):
         whole, stream = (client.post("/v1/chat/completions", json=fields | {"stream": x}) for x in (False, True))
         lines += [f"header {name}" for name in whole.headers] + keys("whole", whole.json())
         lines += keys("chunk", [json.loads(data) for data in re.findall(r"^data: (\{.*)", stream.text, re.M)])
+        with client.websocket_connect("/v1/realtime") as socket:
+            item = {"id": "mine", "content": [{"type": "input_text", "text": "Hello."}]}
+            socket.send_json({"type": "session.update", "session": {"max_output_tokens": 2}})
+            for kind in ("create", "retrieve", "delete", "truncate"):
+                socket.send_json({"type": f"conversation.item.{kind}", "item": item, "item_id": "mine"})
+            socket.send_json({"type": "response.create"})
+            lines += events(socket, "realtime", "response.done")
         return lines + [x for path in ("/v1/audio/voices", "/v1/models") for x in keys(path, client.get(path).json())]
 
 
 def replies(tts):
     """Returns a line for each header, field and socket event that a short visit to the server is answered with."""
     from fastapi.testclient import TestClient
-
-    def events(socket, route, last):
-        while True:
-            if text := socket.receive().get("text"):
-                yield from keys(f"{route} {(event := json.loads(text))['type']}", event)
-                if event["type"] == last:
-                    return
 
     fields, lines = {"input": "Hello.", "seed": 1, "max_new_tokens": 13, "response_format": "wav"}, []
     with TestClient(create_app(tts)) as client:

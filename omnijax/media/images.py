@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -24,8 +23,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }  # by EXIF's orientation. From 5 on, the sides change places.
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The limit here is lower, and an error.
 
 
 class Pictures(NamedTuple):

@@ -47,7 +47,7 @@ def read_file(source: Source) -> bytes:
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
             raise InputError(f"{os.fspath(source)!r:.200}: {reason}") from None
-    data = source.read(MAX_FILE_BYTES + 1) if hasattr(source, "read") else source
+    data = _rest_of(source) if hasattr(source, "read") else source
     if not isinstance(data, bytes | bytearray):
         raise InputError("the file must be open in binary mode")
     if not data:
@@ -67,6 +67,18 @@ def check_pixels(height: int, width: int, most: int, what: str) -> None:
     """Raises unless a picture has between 1 and `most` pixels."""
     if not 0 < height * width <= most:
         raise InputError(f"{what} has {width} x {height} pixels, and may have from 1 to {most:,}")
+
+
+def _rest_of(file: Any) -> Any:
+    """Reads an open file and puts it back where it was, since a conversation's later turns read it again."""
+    try:
+        start = file.tell() if file.seekable() else None
+        data = file.read(MAX_FILE_BYTES + 1)
+        if start is not None:
+            file.seek(start)
+    except (OSError, ValueError) as error:
+        raise InputError(f"the file cannot be read: {error}") from None
+    return data
 
 
 def _check_bytes(size: int) -> None:

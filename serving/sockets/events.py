@@ -1,12 +1,44 @@
-"""What both kinds of /v1/realtime share: events with ids of their own, errors that leave the socket open."""
+"""What both kinds of /v1/realtime share: formats of sound, events with ids, and errors that leave the socket open."""
 
+import json
 import uuid
-from typing import Any
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
 
 from omnijax.errors import InputError
 from omnijax.serving import limits
 from omnijax.serving.errors import Failure
 from omnijax.serving.sockets.session import Session
+
+_FILE_FORMATS = {"audio/pcm": "pcm", "audio/pcmu": "mulaw", "audio/pcma": "alaw"}
+
+
+class Format(pydantic.BaseModel):
+    """Says how mono sound is sent."""
+
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: int = pydantic.Field(default=24000, ge=4000, le=192_000)
+
+    @pydantic.model_validator(mode="after")
+    def _default_to_the_telephones_rate(self) -> Self:
+        if self.type != "audio/pcm" and "rate" not in self.model_fields_set:
+            self.rate = 8000
+        return self
+
+    @property
+    def file_format(self) -> str:
+        """Returns the format's name among those of files."""
+        return _FILE_FORMATS[self.type]
+
+
+def _small(metadata: dict[str, Any] | None) -> dict[str, Any] | None:
+    if len(json.dumps(metadata)) > limits.METADATA_BYTES:
+        raise InputError(f"metadata must be at most {limits.METADATA_BYTES >> 10} KiB of JSON", "metadata")
+    return metadata
+
+
+Metadata = Annotated[dict[str, Any] | None, pydantic.AfterValidator(_small)]
 
 
 class EventSession(Session):

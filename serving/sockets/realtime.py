@@ -3,10 +3,9 @@
 import asyncio
 import base64
 import contextlib
-import json
 import time
 import uuid
-from typing import Any, Literal, Self
+from typing import Any
 
 import fastapi
 import pydantic
@@ -14,32 +13,20 @@ from starlette.exceptions import HTTPException
 
 from omnijax.errors import InputError, OverloadedError
 from omnijax.serving import limits
-from omnijax.serving.errors import Failure, Refusal
+from omnijax.serving.errors import Refusal
 from omnijax.serving.jobs import Job
 from omnijax.serving.schema import CustomVoice, Name, Respellings, SpeechFields, Text, TextFields
 from omnijax.serving.service import Service
-from omnijax.serving.sockets.session import Session
+from omnijax.serving.sockets.events import EventSession, Format, Metadata, part_of
 from omnijax.serving.unused_fields import drop_unused
 from omnijax.text.pronunciations import Pronunciations
 
 # The rest of a client's instructions beg a chat model to read the text and not answer it.
 _STYLE_MARK = "Delivery instructions:"
-_FORMATS = {"audio/pcm": "pcm", "audio/pcmu": "mulaw", "audio/pcma": "alaw"}
-
-
-class _Format(pydantic.BaseModel):
-    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: int = pydantic.Field(default=24000, ge=4000, le=192_000)
-
-    @pydantic.model_validator(mode="after")
-    def _default_to_the_telephones_rate(self) -> Self:
-        if self.type != "audio/pcm" and "rate" not in self.model_fields_set:
-            self.rate = 8000
-        return self
 
 
 class _Output(pydantic.BaseModel):
-    format: _Format | None = None
+    format: Format | None = None
     voice: Name | CustomVoice | None = None
     speed: float | None = pydantic.Field(default=None, ge=0.25, le=4)
 
@@ -73,24 +60,17 @@ class _Item(pydantic.BaseModel):
 
 class _Response(_SessionOptions):
     input: list[_Item] = pydantic.Field(min_length=1)
-    metadata: dict[str, Any] | None = None
-
-    @pydantic.field_validator("metadata")
-    @classmethod
-    def _check_size(cls, metadata: dict[str, Any] | None) -> dict[str, Any] | None:
-        if len(json.dumps(metadata)) > limits.METADATA_BYTES:
-            raise InputError(f"metadata must be at most {limits.METADATA_BYTES >> 10} KiB of JSON", "metadata")
-        return metadata
+    metadata: Metadata = None
 
 
-class RealtimeSession(Session):
+class RealtimeSession(EventSession):
     """Serves one Realtime socket. Its responses are independent of each other, and run side by side."""
 
     service: Service
 
     def __init__(self, service: Service, socket: fastapi.WebSocket) -> None:
         super().__init__(service, socket)
-        self._settings = _SessionOptions(audio=_Audio(output=_Output(format=_Format(), voice="alloy", speed=1)))
+        self._settings = _SessionOptions(audio=_Audio(output=_Output(format=Format(), voice="alloy", speed=1)))
         self._running: dict[str, tuple[asyncio.Task[None], dict[str, Any]]] = {}
         self._stop_reason = "cancelled"
 
@@ -99,10 +79,6 @@ class RealtimeSession(Session):
         """Tells whether any response is running."""
         return bool(self._running)
 
-    async def send(self, kind: str, **fields: Any) -> None:
-        """Sends an event, with an id of its own."""
-        await super().send(kind, event_id=f"event_{uuid.uuid4().hex}", **fields)
-
     async def greet(self) -> None:
         """Sends session.created, for which clients wait before they send anything."""
         await self.send("session.created", session=self._session())
@@ -110,7 +86,7 @@ class RealtimeSession(Session):
     async def handle(self, kind: str, message: dict[str, Any]) -> None:
         """Acts on a client's event. There is no conversation here, only texts to speak."""
         if kind == "session.update":
-            settings = _SessionOptions.model_validate(_part_of(message, "session")).over(self._settings)
+            settings = _SessionOptions.model_validate(part_of(message, "session")).over(self._settings)
             fields = SpeechFields.model_validate({"voice": settings.audio.output.voice})
             drop_unused(fields, self.service.tts, self.service.compat)
             self.service.tts.speakers.store.check_name(fields.voice_name or "")
@@ -118,7 +94,7 @@ class RealtimeSession(Session):
             self._settings = settings
             await self.send("session.updated", session=self._session())
         elif kind == "response.create":
-            await self._create(_Response.model_validate(_part_of(message, "response")))
+            await self._create(_Response.model_validate(part_of(message, "response")))
         elif kind == "response.cancel":
             wanted = message.get("response_id")
             if not (chosen := [name for name in self._running if wanted in (None, name)]):
@@ -128,11 +104,6 @@ class RealtimeSession(Session):
         else:
             known = "session.update, response.create and response.cancel"
             raise InputError(f"{kind!r:.60} is not supported: this server only speaks, and takes {known}", "type")
-
-    async def report(self, failure: Failure, message: dict[str, Any]) -> None:
-        """Sends an error event. The socket stays open."""
-        event_id = given[: limits.NAME_CHARS] if isinstance(given := message.get("event_id"), str) else None
-        await self.send("error", error=failure.body | {"event_id": event_id})
 
     async def stop(self, reason: str) -> None:
         """Cancels every response."""
@@ -154,8 +125,8 @@ class RealtimeSession(Session):
             {
                 "input": " ".join(part.text for item in asked.input for part in item.content),
                 "instructions": (settings.instructions or "").partition(_STYLE_MARK)[2].strip() or None,
-                "sample_rate": (output.format or _Format()).rate,
-                "response_format": _FORMATS[(output.format or _Format()).type],
+                "sample_rate": (output.format or Format()).rate,
+                "response_format": (output.format or Format()).file_format,
                 "normalize": settings.normalize,
                 "pronunciations": settings.pronunciations,
                 "channels": 1,
@@ -205,9 +176,3 @@ class RealtimeSession(Session):
     async def _done(self, response: dict[str, Any], status: str, **details: Any) -> None:
         ending = {"status": status, "status_details": {"type": status, **details} if details else None}
         await self.send("response.done", response=response | ending)
-
-
-def _part_of(message: dict[str, Any], name: str) -> dict[str, Any]:
-    if not isinstance(part := message.get(name), dict):
-        raise InputError(f"{message['type']} needs an object in {name}", name)
-    return part

@@ -1,5 +1,6 @@
 import concurrent.futures
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -70,6 +71,19 @@ def test_a_clip_of_any_rate_and_form_has_its_tokens(reader, encode):
     for source in (wav_bytes(noise(0, 2, 44100), 44100), (np.zeros(8000, np.int16), 8000)):
         assert encode(reader.audio(source, "part")).shape == (25, 64)
     assert len(encode(reader.audio((np.zeros(321), 16000), "part"))) == 1
+
+
+def test_speech_goes_on_while_a_picture_is_being_encoded(chat, reader, encode, monkeypatch):
+    (device,) = (loop.device for loop in chat.engine.loops if "vision" in loop.device.stages)
+    run, begun, spoken = device.run, threading.Event(), threading.Event()
+    monkeypatch.setattr(device, "run", lambda *given: (begun.set(), spoken.wait(), run(*given))[-1])
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        encoding = pool.submit(encode, reader.image(EXPECTED["image.image0"], "part"))
+        try:
+            assert begun.wait(60) and sum(event.audio.size for event in chat.stream("Hello.")) and not encoding.done()
+        finally:
+            spoken.set()
+    np.testing.assert_allclose(encoding.result(), EXPECTED["image.image_embeds"], **CLOSE)
 
 
 def test_a_videos_sound_and_size(reader):

@@ -24,7 +24,7 @@ def shown(source):
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "BMP", "TIFF"])
 def test_every_form_of_an_image_gives_the_same_pixels(kind, tmp_path):
     (path := tmp_path / "misnamed.jpg").write_bytes(data := image_file(PHOTO, kind, lossless=True))
-    for source in (data, bytearray(data), path, str(path), io.BytesIO(data), Image.open(path), PHOTO):
+    for source in (data, bytearray(data), path, str(path), *[io.BytesIO(data)] * 2, Image.open(path), PHOTO):
         np.testing.assert_array_equal(shown(source), PHOTO)
 
 
@@ -59,6 +59,7 @@ def test_colours_are_those_on_a_white_page(mode, colour, kind, options, expected
     assert tuple(shown(image_file(Image.new(mode, (8, 8), colour), kind, **options))[0, 0]) == expected
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [9000, 60000])
 def test_too_many_pixels_are_refused_before_any_is_decoded(side, monkeypatch):
     data = bytearray(image_file(PHOTO, "PNG"))

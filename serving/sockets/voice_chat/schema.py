@@ -2,8 +2,7 @@
 
 import base64
 import binascii
-import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BaseModel, Field
@@ -11,10 +10,10 @@ from pydantic import BaseModel, Field
 from omnijax.errors import InputError
 from omnijax.serving import limits
 from omnijax.serving.schema import CustomVoice, Name, Text
+from omnijax.serving.sockets.events import Format, Metadata
 
 MAX_PADDING_MS = 5000
 
-_FILE_FORMATS = {"audio/pcm": "pcm", "audio/pcmu": "mulaw", "audio/pcma": "alaw"}
 _MAX_PARTS = 64
 
 
@@ -46,24 +45,6 @@ Audio = Annotated[bytes, pydantic.BeforeValidator(_decoded)]
 Modalities = Annotated[list[Literal["text", "audio"]], Field(min_length=1), pydantic.AfterValidator(_one_modality)]
 TokenLimit = Annotated[Any, pydantic.AfterValidator(_token_limit)]
 Tools = Annotated[list[Any] | None, pydantic.AfterValidator(_no_tools)]
-
-
-class Format(BaseModel):
-    """Says how mono sound is sent."""
-
-    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: int = Field(default=24000, ge=4000, le=192_000)
-
-    @pydantic.model_validator(mode="after")
-    def _default_to_the_telephones_rate(self) -> Self:
-        if self.type != "audio/pcm" and "rate" not in self.model_fields_set:
-            self.rate = 8000
-        return self
-
-    @property
-    def file_format(self) -> str:
-        """Returns the format's name among those of files."""
-        return _FILE_FORMATS[self.type]
 
 
 class TurnDetection(BaseModel):
@@ -153,14 +134,7 @@ class ResponseRequest(BaseModel):
 
     conversation: Literal["auto", "none"] | None = None
     input: list[NewItem] | None = Field(default=None, max_length=limits.CONVERSATION_ITEMS)
-    metadata: dict[str, Any] | None = None
-
-    @pydantic.field_validator("metadata")
-    @classmethod
-    def _check_size(cls, metadata: dict[str, Any] | None) -> dict[str, Any] | None:
-        if len(json.dumps(metadata)) > limits.METADATA_BYTES:
-            raise InputError(f"metadata must be at most {limits.METADATA_BYTES >> 10} KiB of JSON", "metadata")
-        return metadata
+    metadata: Metadata = None
 
 
 class Append(BaseModel):
