@@ -1,5 +1,6 @@
 import concurrent.futures
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -9,21 +10,16 @@ from hypothesis import strategies as st
 from omnijax import InputError
 from omnijax.convert.published import open_folder
 from omnijax.engine.client import run_to_end
-from omnijax.engine.local import LocalEngine
-from omnijax.engine.pipeline import Pipeline
-from omnijax.engine.plan import WholePlan
 from omnijax.engine.request import Request, TransformInput
-from omnijax.families.qwen_omni.hearing import HEARING, hearing_table
 from omnijax.families.qwen_omni.media import MediaReader, fit
-from omnijax.families.qwen_omni.vision import VISION, vision_table
 from tests.helpers import noise, wav_bytes
 from tests.media.files import greys, image_file, video_file
-from tests.qwen_omni import CASES, CLOSE, EXPECTED, write_checkpoint
+from tests.qwen_omni import CASES, CLOSE, EXPECTED
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return open_folder(write_checkpoint(tmp_path_factory.mktemp("omni")))
+def checkpoint(omni_folder):
+    return open_folder(omni_folder)
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +28,8 @@ def reader(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def encode(checkpoint):
-    tables = {HEARING: hearing_table, VISION: vision_table}
-    stages = {name: table(checkpoint.config).load(checkpoint, "float32") for name, table in tables.items()}
-    plan = {HEARING: WholePlan(slots=2, buckets=(2, 8)), VISION: WholePlan(slots=2, buckets=(64,))}
-    engine = LocalEngine(Pipeline(stages), plan)
+def encode(chat):
+    engine = chat.engine
 
     def encode(medium):
         inputs = ({medium.stage: TransformInput(items=items)} for items in medium.requests())
@@ -78,6 +71,19 @@ def test_a_clip_of_any_rate_and_form_has_its_tokens(reader, encode):
     for source in (wav_bytes(noise(0, 2, 44100), 44100), (np.zeros(8000, np.int16), 8000)):
         assert encode(reader.audio(source, "part")).shape == (25, 64)
     assert len(encode(reader.audio((np.zeros(321), 16000), "part"))) == 1
+
+
+def test_speech_goes_on_while_a_picture_is_being_encoded(chat, reader, encode, monkeypatch):
+    (device,) = (loop.device for loop in chat.engine.loops if "vision" in loop.device.stages)
+    run, begun, spoken = device.run, threading.Event(), threading.Event()
+    monkeypatch.setattr(device, "run", lambda *given: (begun.set(), spoken.wait(), run(*given))[-1])
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        encoding = pool.submit(encode, reader.image(EXPECTED["image.image0"], "part"))
+        try:
+            assert begun.wait(60) and sum(event.audio.size for event in chat.stream("Hello.")) and not encoding.done()
+        finally:
+            spoken.set()
+    np.testing.assert_allclose(encoding.result(), EXPECTED["image.image_embeds"], **CLOSE)
 
 
 def test_a_videos_sound_and_size(reader):
