@@ -1,7 +1,6 @@
 """Opens a clip that is part of a conversation. Unlike a voice's reference, it may be silent."""
 
 import contextlib
-import math
 import numbers
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -42,7 +41,7 @@ def open_sound(source: Source) -> Sound:
         else:
             if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], numbers.Real)):
                 raise InputError("audio must be a path, a file's bytes, or (samples, sample rate)")
-            samples, rate = np.atleast_2d(np.asarray(source[0])), math.floor(source[1])
+            samples, rate = np.atleast_2d(np.asarray(source[0])), int(float(source[1]))
             if samples.ndim != 2 or not 1 <= len(samples) <= _MAX_CHANNELS or samples.dtype.kind not in "fiu":
                 raise InputError(f"samples must be numbers [channels, samples], not {list(samples.shape)}")
             content = samples = to_float(samples)
