@@ -111,7 +111,7 @@ def lengths(tts, monkeypatch):
 
 def test_a_piece_that_is_far_too_short_is_drawn_again(tts, streams, lengths, caplog):
     lengths(3, 40)
-    speech = tts.speak(LONG, seed=1)
+    speech = tts.speak(LONG, seed=1, split="none")
     assert (len(speech.frames), speech.audio.shape[1], speech.finish_reason) == (40, 40 * 3840, "stop")
     assert "drawn again" in caplog.text
     assert all(a.request.seed != b.request.seed for a, b in itertools.pairwise(streams))
@@ -120,9 +120,9 @@ def test_a_piece_that_is_far_too_short_is_drawn_again(tts, streams, lengths, cap
 def test_one_that_stays_short_or_was_sent_is_reported(client, streams, lengths):
     before = metric(client, "guard_stops_total", guard="short")
     lengths(3, 5, 4)
-    reply = speak(client, input=LONG, response_format="pcm", stream=False, max_new_tokens=None)
+    reply = speak(client, input=LONG, split="none", response_format="pcm", stream=False, max_new_tokens=None)
     assert len(reply.content) == 5 * FRAME_BYTES and "words are probably missing" in reply.headers["X-Warning"]
     lengths(3)
-    done = events(speak(client, input=LONG, stream_format="sse", max_new_tokens=None))[-1]
+    done = events(speak(client, input=LONG, split="none", stream_format="sse", max_new_tokens=None))[-1]
     assert "words are probably missing" in done["warning"] and len(streams) == 4
     assert metric(client, "guard_stops_total", guard="short") == before + 2
