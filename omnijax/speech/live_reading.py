@@ -37,6 +37,8 @@ class LiveReading:
         text = self._held + (self._code.add(text) if self._code else text)
         if self._reader.rewrites:
             parts, self._held = splitting.finished_parts(text, _LONGEST_HELD, clauses=not self._reader.normalizes)
+            if len(self._held) > 2 * _LONGEST_HELD:  # Only white space can make it so long.
+                parts, self._held = [*parts, self._held], ""
         else:
             parts, self._held = [text[: (cut := pauses.unfinished_tag(text))]], text[cut:]
         return self._read(parts)

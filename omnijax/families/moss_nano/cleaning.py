@@ -11,7 +11,7 @@ from omnijax.text.rewriting import Edit, Rewritten
 _FILE_NAME = rf"(?={PATH}{ANY}[./+:-])[A-Za-z0-9]{PATH}{ANY}"
 _LINE = re.compile(r"\S(?:[^\n\u2028\u2029]*\S)?")
 _BRACKETED = [
-    rf"[{opening}]\s{ANY}([^{inside}]{{0,1000}}?[^\s{inside}]|\s)\s{ANY}[{closing}]"
+    rf"[{opening}]\s{ANY}([^{inside}]{ANY}?[^\s{inside}]|\s)\s{ANY}[{closing}]"
     for opening, inside, closing in ((r"\[", r"\[\]", r"\]"), ("{", "{}", "}"), ("【〖『「", "】〗』」", "】〗』」"))
 ]
 _CLOSERS = "\"')]}）】》〉」』”’"
