@@ -53,6 +53,22 @@ def test_numbers_are_read_as_people_read_them_and_other_languages_are_left():
     assert [ours(text) for _, text, reading in SENTENCES if not is_right(text, reading, ours(text))] == []
 
 
+@pytest.mark.parametrize(
+    ("text", "want"),
+    [
+        (
+            "We sold 1234567 items.",
+            "We sold one million two hundred thirty-four thousand five hundred sixty-seven items.",
+        ),
+        ("It left 2024-03-05T10:30.", "It left March fifth, twenty twenty-four at ten thirty."),
+        ("A1 and B-52, 4K.", "A one and B-fifty-two, four K."),
+        ("写2行代码，每行１，２００字。", "写两行代码，每行一千二百字。"),
+    ],
+)
+def test_numbers_among_letters(text, want):
+    assert said(text, normalize=True) == [want]
+
+
 def test_the_language_can_be_named():
     assert said("12", normalize=True, language="Chinese") == ["十二"]
     assert said("12", normalize=True, language="French") == said("12", normalize=True, language="Elvish") == ["12"]

@@ -93,7 +93,7 @@ def _year_last(match: Match[str]) -> str | None:
     return _date(second, first, match[4]) if first > 12 or match[2] == "." else _date(first, second, match[4])
 
 
-@RULES.rule(rf"{_MONTH} (?P<day>{_DAY}){_TH}?(?:{_TO}(?P<last>{_DAY}){_TH}?)?{_END}(?! ?%)")
+@RULES.rule(rf"{_MONTH} (?P<day>{_DAY}){_TH}?(?:{_TO}(?P<last>{_DAY}){_TH}?)?{_END}(?! ?%| people)")
 def _month_and_day(match: Match[str]) -> str:
     days = " to ".join(say.ordinal(day) for day in match.group("day", "last") if day)
     return f"{say.MONTHS[match['month']]} {days}"
@@ -261,7 +261,7 @@ def _version(match: Match[str]) -> str | None:
 
 @RULES.rule(
     rf"(?:(?P<low>{_SIGNED})(?:%|°[CF]?)?{_TO})?(?P<amount>{_SIGNED})(?P<gap>[ -]?)(?P<unit>{_UNIT})"
-    rf"(?![A-Za-z\d'’]|-[A-Za-z]|\.[A-Za-z]){_PER}"
+    rf"(?![A-Za-z\d'’&]|-[A-Za-z]|\.[A-Za-z]){_PER}"
 )
 def _measure(match: Match[str]) -> str | None:
     if (match["gap"] == "-" and len(match["unit"]) == 1) or (match["unit"] == "in." and not precedes(match, " [a-z]")):
@@ -308,7 +308,7 @@ def _number(match: Match[str]) -> str:
     if follows(match, r"[A-Za-z]") and match[0].isdecimal():  # as in H100, or in a serial number
         return say.in_pairs(match[0]) if len(match[0]) < 5 else say.digits(match[0])
     is_code = match[0].isdecimal() and len(match[0]) > 6 and not match[0].endswith("000")
-    return say.digits(match[0]) if is_code else say.number(match[0])
+    return say.digits(match[0]) if is_code and not precedes(match, _COUNTED) else say.number(match[0])
 
 
 @RULES.rule(any_of(say.SIGNS), is_numeral=False)

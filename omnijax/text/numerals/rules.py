@@ -46,12 +46,14 @@ class Rules:
 
     def edits(self, text: str, start: int, end: int, *, numerals_only: bool) -> Iterator[Edit]:
         """Yields the edits that turn a stretch of a text into words."""
+        spaced_at = None
         for token in _TOKEN.finditer(text, start, end):
             if token.start() >= start and (found := self._read(text, token.start(), end)):
                 match, words, is_numeral = found
                 start = match.end()
                 if words != match[0] and (is_numeral or not numerals_only):
-                    yield _trimmed(match, words)
+                    yield (edit := _trimmed(match, words, is_spaced=match.start() == spaced_at))
+                    spaced_at = edit[1] if edit[2].endswith(" ") else None
 
     def _read(self, text: str, start: int, end: int) -> tuple[re.Match[str], str, bool] | None:
         for pattern, read, is_numeral in self._rules:
@@ -97,10 +99,10 @@ def _engine(language: str) -> Any:
     return RbnfEngine.for_language(language)
 
 
-def _trimmed(match: re.Match[str], words: str) -> Edit:
+def _trimmed(match: re.Match[str], words: str, *, is_spaced: bool) -> Edit:
     """Returns an edit that leaves out the first words if they stay, and keeps the rest apart from its neighbours."""
     kept = max((gap.end() for gap in re.finditer(" ", match[0]) if words.startswith(match[0][: gap.end()])), default=0)
     text, start, end, words = match.string, match.start() + kept, match.end(), words[kept:]
     before = " " * bool(_SPACED.match(words) and start and text[start - 1].isalpha() and text[start - 1] < "\u0250")
     after = " " * bool(_SPACED.match(words[-1:]) and re.match(r"[A-Za-z0-9$£€]", text[end : end + 1]))
-    return start, end, before + words + after
+    return start, end, (words.lstrip() if is_spaced else before + words) + after

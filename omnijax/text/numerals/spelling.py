@@ -18,6 +18,7 @@ _HAN, _KANA_OR_HANGUL = re.compile(f"[{HAN}]"), re.compile(f"[{KANA}{HANGUL}](?<
 _LATIN_WORD = re.compile(r"[A-Za-zÀ-ÖØ-öø-ɏḀ-ỿ]+(?:['’][A-Za-zÀ-ÿ]+)?")
 _OTHER_WORD = re.compile(rf"(?:[^\W\d_A-Za-zª-ɏḀ-ỿ⅐-⅞{HAN}]|[{MARKS}]){{2,}}")
 _NOT_PROSE = re.compile(rf"(?<![\w.%+-]){ADDRESS}|\[S\d+\]")
+_CODE = re.compile(r"\b[A-Za-z]{0,8}-?\d\w*")  # such as H2O or B-52, which belongs to no language
 _RIVALS = re.findall(r"\w+", "ca cs da de es et fi fr hr hu id it lt lv ms nl no pl pt ro sk sl sv sw tl tr vi")
 # How far the identifier's score for another language must lead that for English, or lag it, to be believed.
 _SURELY_OTHER, _SURELY_ENGLISH = 4.5, -2.0
@@ -63,7 +64,7 @@ def _rules_by_script(sentence: str, around: str, language: str | None) -> Rules 
 def _is_english(sentence: str, around: str) -> bool:
     """Tells whether a sentence in Latin letters is English. One that is too short to tell is taken to be."""
     for text in dict.fromkeys((sentence, around)):
-        if words := " ".join(_LATIN_WORD.findall(_NOT_PROSE.sub(" ", text))):
+        if len(words := " ".join(_LATIN_WORD.findall(_CODE.sub(" ", _NOT_PROSE.sub(" ", text))))) > 2:
             scores = dict(_identifier().rank(f" {words.lower()} "))
             lead = max(scores[code] for code in _RIVALS) - scores["en"]
             if lead < _SURELY_ENGLISH or lead > _SURELY_OTHER * (2 if text is not around else 1):
