@@ -37,7 +37,9 @@ _KINDS = {
     "_attention": "attention",
     "_write": "cache writes",
     "normalise": "norms",
-    "draw_token": "sampling",
+    "draw_": "sampling",
+    "convolve": "fused convolutions",
+    "concatenate": "joining",
 }
 
 
