@@ -48,10 +48,10 @@ _TUNINGS = [
 def calm_codec() -> Any:
     """Returns the random codec with real snakes, and with weights small enough that its tanh hides no error."""
     table = random_tables("audio8")[1]
-    paths = parameters_of(table.abstract("bfloat16"))
+    paths = parameters_of(shapes := table.abstract("bfloat16"))
     fixed: dict[str, Any] = {path: 1.0 for path in paths if path.endswith(("frequency", "gain"))}
-    fixed |= {path: lambda x: x / 2 for path in paths if path.endswith("weight") and path.count(".") == 3}
     fixed |= {path: lambda x: x / 4 for path in paths if path.startswith("decoder") and "narrow.weight" in path}
+    fixed[f"decoder.layers.{len(shapes.decoder.layers) - 1}.weight"] = lambda x: x / 16
     codec = dataclasses.replace(table, fixed=fixed).load(None, "bfloat16")
     codec.prepare_for_graphs()
     return codec
@@ -99,9 +99,8 @@ def step_timers(calls: dict[str, parts.TimedCall], path: Path | None) -> tuple[d
     launcher = functools.cache(lambda case: parts_timing.launcher(form, prepared[case][0], calls[case]))
 
     def timed(case: str) -> dict[str, Any]:
-        sound = np.asarray(heard[case](calls[case].make_state(), calls[case].inputs)[1]) if case in heard else ()
-        if path:
-            np.save(f"{path}.{case}.npy", sound)
+        if case in heard:
+            np.save(f"{path}.{case}.npy", np.asarray(heard[case](calls[case].make_state(), calls[case].inputs)[1]))
         return {"ms": parts_timing.milliseconds(launcher(case))}
 
     def profiled(case: str) -> dict[str, Any]:
@@ -167,14 +166,16 @@ def _time_convolution(run: Callable[[], jax.Array], plain: Callable[[], jax.Arra
 def main() -> None:
     """Compiles the part, waits for its turn, and rewrites the results file after each case."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("product", "library", "kernel", "talker", "sweep"))
+    parser.add_argument("part", choices=("product", "library", "kernel", "talker", "linear", "sweep"))
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--json", type=Path, required=True)
     parser.add_argument("--wait-for", type=Path)
     args = parser.parse_args()
     if args.part == "sweep":
         timers, profilers = sweep_timers(int(args.cases[0])), dict[str, Timer]()
-    elif args.part == "talker":
+    elif args.part in ("talker", "linear"):
+        if args.part == "linear":
+            os.environ["OMNIJAX_LINEAR_ROWS"] = "64"
         talker = random_tables("audio8")[0].load(None, "bfloat16")
         timers, profilers = step_timers({case: talker_call(talker, case) for case in args.cases}, None)
     else:

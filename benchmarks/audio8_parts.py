@@ -30,6 +30,7 @@ def commands(args: argparse.Namespace) -> dict[str, list[str]]:
     if args.sweep:
         return {f"{width} channels": [ours, "sweep", str(width)] for width in (768, 384, 192, 96)}
     parts = {form: [ours, form, *args.cases] for form in FORMS} | {"talker": [ours, "talker", "1", "128"]}
+    parts["talker with linear"] = [ours, "linear", "1"]
     if args.peer:
         parts["peer eager"] = [peer, str(args.peer), "eager", *args.cases]
         parts |= {f"peer compiled {case}": [peer, str(args.peer), "compiled", case] for case in args.cases}
@@ -87,11 +88,12 @@ def compared(results: dict[str, Any], folder: Path, cases: list[str]) -> dict[st
     for case in cases:
         peer_ms = np.fmin(ms("peer eager", case), ms(f"peer compiled {case}", case))
         sounds = {form: np.load(path) for form in FORMS if (path := folder / f"{form}.json.{case}.npy").exists()}
-        for form, sound in sounds.items():
+        for form in FORMS:
+            sound = sounds.get(form, np.nan)
             plain = sounds.get("product", np.nan)
             figures = {
                 "times_the_peer": peer_ms / ms(form, case),
-                "error": np.linalg.norm(sound - plain) / np.linalg.norm(plain),
+                "error": np.sqrt(np.mean(np.square(sound - plain))) / np.std(plain),
             }
             table[f"{form} {case}"] = {name: round(float(x), 4) for name, x in figures.items() if np.isfinite(x)}
     return table
