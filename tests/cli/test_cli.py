@@ -45,7 +45,7 @@ def test_say_reads_a_book_in_a_stored_voice(tiny, tmp_path):
     assert run_cli("voices", "list", *folder).stdout.split()[::2] == ["Me", "Mine"]
     paths = ("--file", tmp_path / "book.txt", "--subtitles", tmp_path / "o.srt", "-o", tmp_path / "o.flac")
     result = run_cli("say", "-m", tiny, "--dtype", "float32", "--voice", "me", "--speed", 2, *paths, *folder)
-    assert "Spoken 6" in result.stderr and "as it ran on" in result.stderr, result.stderr
+    assert "Spoken 57%" in result.stderr and "as it ran on" in result.stderr, result.stderr
     cues = [cue.splitlines() for cue in (tmp_path / "o.srt").read_text("utf-8").strip().split("\n\n")]
     assert [cue[2] for cue in cues] == ["“Café,” she said.", "Two.", "Three."]
     audio, rate = decode_clip((tmp_path / "o.flac").read_bytes())
