@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, cast
@@ -49,6 +50,10 @@ class Options(TypedDict, total=False):
     """True speaks numbers, dates, money and units as words, and drops Markdown and emoji. False changes nothing."""
     pronunciations: Mapping[str, str] | None
     """Gives the respelling of each word or phrase that the model says wrongly, such as {"SQL": "sequel"}."""
+    word_timestamps: bool | None
+    """Finds when each word of the text is spoken."""
+    transcriber: str | os.PathLike[str] | None
+    """Names the model that does that, in place of the one that was loaded with the talker."""
     num_codebooks: int | None
     allow_special_tokens: bool | None
     """Lets a spelling such as <|im_end|> in the text become the control token."""
@@ -62,7 +67,7 @@ class Options(TypedDict, total=False):
 
 EVERY_MODELS_OPTIONS = frozenset(
     {"temperature", "top_k", "top_p", "repetition_penalty", "stop_temperature", "greedy", "seed", "max_frames"}
-    | {"ref_mode", "split", "allow_special_tokens", "normalize", "pronunciations"}
+    | {"ref_mode", "split", "allow_special_tokens", "normalize", "pronunciations", "word_timestamps", "transcriber"}
 )
 
 
@@ -112,6 +117,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "split": _one_of("auto", "sentence", "none"),
     "normalize": _FLAG,
     "pronunciations": (lambda x: isinstance(x, Mapping), "a mapping from each word to its respelling"),
+    "word_timestamps": _FLAG,
+    "transcriber": (lambda x: isinstance(x, str | os.PathLike), "an alias, a hub id or a folder"),
     "num_codebooks": (_integer_in(1), "a whole number, 1 or more"),
     "allow_special_tokens": _FLAG,
     "prefix_codes": _CODES,

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from omnijax.api import Transcriber
 from omnijax.engine.client import EngineClient
-from omnijax.errors import OverloadedError
+from omnijax.errors import InputError, OverloadedError
 from omnijax.serving import limits
 from omnijax.serving.errors import EXPECTED_ERRORS, Failure, UnknownModelError, failure_of
 from omnijax.serving.keys import Key
@@ -49,6 +49,12 @@ class BaseService:
         """Raises unless the name is left out or stands for the served model."""
         if name and name not in self.names:
             raise UnknownModelError(f"there is no model {name!r:.100} here; use {self.model.name!r}", "model")
+
+    def require_transcriber(self, field: str) -> Transcriber:
+        """Returns the transcriber, or raises an error about the `field` that needs one."""
+        if self.transcriber is None:
+            raise InputError("this server has no model that listens; start it with --transcriber whisper-base", field)
+        return self.transcriber
 
     async def take_stream(self, key: Key | None) -> Callable[[], None]:
         """Counts a stream of a named key, or raises at that key's limit. Returns the function that releases it."""

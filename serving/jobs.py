@@ -1,15 +1,17 @@
 """Runs speech on the event loop, encodes it, and accounts for it."""
 
 import asyncio
+import functools
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 from starlette.exceptions import HTTPException
 
 from omnijax.errors import OverloadedError
+from omnijax.listening.transcript import Word
 from omnijax.serving import limits
 from omnijax.serving.encoding.admission import Place
 from omnijax.serving.encoding.encoder import Recipe
@@ -38,7 +40,7 @@ class Feed:
         self._release: Callable[[], None] | None = None  # of its key's stream
         self._service, self._admission, self.key = service, service.admission, current_key.get()
         self._recipe = Recipe(validated.file_format, service.tts.layout, validated.layout, validated.speed, streamed)
-        self._events: asyncio.Queue[SpeechEvent] = asyncio.Queue()
+        self._events: asyncio.Queue[SpeechEvent | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
         def call_soon(work: Callable[[], None]) -> None:
@@ -46,6 +48,7 @@ class Feed:
                 loop.call_soon_threadsafe(work)
 
         engine, sink = service.tts.engine, self._events.put_nowait
+        self.wake = functools.partial(call_soon, functools.partial(sink, None))  # makes `next` return, from any thread
         self.narration = Narration(
             engine,
             validated.narrator,
@@ -79,8 +82,8 @@ class Feed:
         self.narration.cancel()
         self.error = self.error or error
 
-    async def next(self) -> np.ndarray | Spoken:
-        """Returns the next chunk, or the end of a piece. After an error, every call raises it."""
+    async def next(self) -> np.ndarray | Spoken | None:
+        """Returns the next chunk, the end of a piece, or None if it was woken. After an error, every call raises it."""
         if self.error is None:
             if not isinstance(event := await self._events.get(), Exception):
                 return event
@@ -97,7 +100,10 @@ class Job:
     def __init__(self, service: Service, feed: Feed, request_id: str, arrived: float | None = None) -> None:
         self._service, self.feed, self.validated, self.id = service, feed, feed.validated, request_id
         self._arrived = arrived or time.monotonic()
-        self.stats = SpeechStats(service.tts.sample_rate, self.validated.narrator.seed)
+        self.stats = SpeechStats.of(self.validated.narrator, service.tts.sample_rate, self.validated.speed)
+        self._words_sent = 0
+        if self.stats.timer:
+            self.stats.timer.on_ready = feed.wake
         self.abort_reason = "closed"
         self.notices: tuple[str, ...] = ()  # about its text
         self.size = self._on_disk = 0  # bytes of audio so far
@@ -140,6 +146,8 @@ class Job:
             self.feed.leave()
         if self._encoder:
             self._encoder.close()
+        if self.stats.timer:
+            self.stats.timer.cancel()
         self._count_disk(0)
 
     def was_refused(self, error: BaseException | None) -> bool:
@@ -152,13 +160,23 @@ class Job:
         return time.monotonic() - self._arrived
 
     async def stream(self) -> AsyncGenerator[bytes]:
-        """Yields the audio as it is made. The last part, which may be empty, comes when `finished` is already true."""
+        """Yields the audio as it is made. The last part, which may be empty, comes when `finished` is already true.
+
+        With word times, a part is also yielded whenever `new_timestamps` has something.
+        """
         if not self.feed.place:
             self._waited_s += await self.feed.enter()
         assert self.feed.place
         self._encoder = encoder = ReplyEncoder(self._service.admission, self.feed.place)
+        timer = self.stats.timer
         while True:
-            self._count(event := await self.feed.next())
+            if timer and timer.is_far_behind:
+                await timer.next_ready()
+            if timer and timer.take():
+                yield b""
+            if (event := await self.feed.next()) is None:
+                continue
+            self._count(event)
             if isinstance(event, np.ndarray):
                 for part in encoder.parts(event):
                     written = await encoder.write(part)
@@ -172,9 +190,21 @@ class Job:
                 self.size += written.size
                 if self._owns_feed or not self.feed.streamed:
                     self.feed.leave()
+                data = written.data
+                while timer and not timer.is_idle:
+                    yield data
+                    data = b""
+                    await timer.next_ready()
+                    timer.take()
                 self._succeed()
-                yield written.data
+                yield data
                 return
+
+    def new_timestamps(self) -> list[dict[str, Any]]:
+        """Returns the words that have been timed since the last call."""
+        words = self.stats.timer.words[self._words_sent :] if self.stats.timer else []
+        self._words_sent += len(words)
+        return _timestamps(word.shifted(0, self.validated.speed) for word in words)
 
     @property
     def finished(self) -> bool:
@@ -202,10 +232,9 @@ class Job:
             "total_tokens": stats.prompt_rows + stats.num_frames,
             "input_token_details": {"text_tokens": stats.prompt_rows - audio_rows, "audio_tokens": audio_rows},
         }
-        cues = (
-            {"subtitles": subtitles(stats.segments, subtitle_format, self.validated.speed)} if subtitle_format else {}
-        )
-        return {"finish_reason": stats.finish_reason, "usage": usage, **cues, **_warning(stats.notices)}
+        cues = {"subtitles": subtitles(stats.cues, subtitle_format, self.validated.speed)} if subtitle_format else {}
+        words = {"timestamps": _timestamps(stats.words)} if stats.timer else {}
+        return {"finish_reason": stats.finish_reason, "usage": usage, **cues, **words, **_warning(stats.notices)}
 
     def warning(self) -> dict[str, str]:
         """Returns a field that says what the model cannot read well or has spoken too briefly, if there is any."""
@@ -252,6 +281,11 @@ class Job:
             Summary(stats.finish_reason, *sizes, elapsed_s, self._waited_s, *playing, key_name)
         )
         logger.info("%s: %s, %.2f s of audio in %.3f s", self.id, stats.finish_reason, stats.seconds, elapsed_s)
+
+
+def _timestamps(words: Iterable[Word]) -> list[dict[str, Any]]:
+    """Returns words in vllm-omni's form."""
+    return [{"word": word, "start_ms": round(1000 * start), "end_ms": round(1000 * end)} for word, start, end in words]
 
 
 def _warning(notices: Sequence[str]) -> dict[str, str]:

@@ -34,6 +34,7 @@ _UNCHANGED_OPTIONS = (
     "user_text",
     "normalize",
     "pronunciations",
+    "word_timestamps",
 )
 _DURATION_PREFIX = re.compile(r"\s*\$\{token:(\d{1,9})\}")
 
@@ -93,22 +94,20 @@ class SpeechFields(pydantic.BaseModel):
     normalize: bool | None = Field(None, description="Speaks numbers and dates as words, and drops Markdown and emoji")
     pronunciations: Respellings | None = Field(None, description="Words and their respellings, beside the server's own")
     subtitles: Literal["srt", "vtt"] | None = Field(None, description="Returned in the last event, or a batch result")
+    word_timestamps: bool | None = Field(None, description="Finds each word's times. The server needs --transcriber")
 
     speaker: Name | CustomVoice | None = Field(None, description="Another name for voice")
     references: list[Reference] | None = Field(None, max_length=2, description="Another form of ref_audio and ref_text")
     token_count: Frames | None = Field(None, description="Another name for duration_frames")
     duration_tokens: Frames | None = Field(None, description="Another name for duration_frames")
     extra_params: dict[str, Any] | None = Field(None, description="Another place for the sampling settings")
-    word_timestamps: bool | None = Field(None, description="Not supported; see subtitles")
     speaker_embedding: list[Any] | None = Field(None, description="Not supported; see ref_audio")
 
     _dropped: tuple[str, ...] = ()
 
     @pydantic.model_validator(mode="after")
     def _merge_aliases(self) -> Self:
-        """Refuses unsupported fields, and copies each alias into its main field, the only one that is read later."""
-        if self.word_timestamps:
-            raise InputError("word_timestamps is not supported; subtitles gives sentences' times", "word_timestamps")
+        """Copies each alias into its main field, the only one that is read later."""
         self.voice, self.speaker = _voice_name(self.voice), _voice_name(self.speaker)
         self._merge_alias("voice", self.speaker, "speaker")
         self._merge_alias("duration_frames", self.token_count, "token_count")
@@ -211,10 +210,11 @@ class SpeechRequest(TextFields):
     def delivery(self, file_format: str, compat: Compat) -> Literal["whole", "audio", "sse"]:
         """Returns how the reply is sent: whole, as a stream of audio, or as server-sent events.
 
-        A file whose header holds its length is sent whole, unless a stream is asked for.
+        A file whose header holds its length is sent whole unless a stream is asked for, as is one with word times.
         """
         asked = self.stream_format or (compat.stream_alone if self.stream else None)
-        if asked != "sse" and (self.stream is False or (file_format in ("wav", "flac") and not asked)):
+        prefers_whole = file_format in ("wav", "flac") or self.word_timestamps
+        if asked != "sse" and (self.stream is False or (prefers_whole and not asked)):
             return "whole"
         return asked or "audio"
 

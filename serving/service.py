@@ -73,7 +73,8 @@ class Service(BaseService):
         clips = [await self.clip(place) for place in (fields.ref_audio, fields.ref_audio_2) if place]
         make = functools.partial(tts.narrator, list(clips), fields.voice_name, **options)
         quick = len(clips) == 1 and self._is_known(clips[0]) if clips else tts.speakers.knows(fields.voice_name)
-        if quick:
+        has_transcript = (options.get("ref_text") or "").strip()
+        if quick and not (tts.transcriber and tts.requests.prompts.needs_transcript and not has_transcript):
             return ValidatedRequest(make(), file_format, layout, fields.speed or 1)
         release = await self.take_stream(current_key.get())  # Preparing a voice is work under the key's limit too.
         try:
@@ -94,7 +95,11 @@ class Service(BaseService):
         return await self._fetching.run(self.settings.allowed.read, place)
 
     def _add_text_defaults(self, options: Options) -> None:
-        """Fills in the server's `normalize`, and puts a request's respellings over the server's."""
+        """Fills in the server's `normalize` and `word_timestamps`, and puts a request's respellings over its own."""
+        if options.get("word_timestamps") is None:
+            options["word_timestamps"] = self.settings.word_timestamps
+        if options["word_timestamps"]:
+            self.require_transcriber("word_timestamps")
         if options.get("normalize") is None:
             options["normalize"] = self.settings.normalize
         own = options.get("pronunciations")

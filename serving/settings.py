@@ -79,6 +79,7 @@ class ServerSettings:
     listen_early: bool = False  # The port is open while the server starts and while it drains.
     normalize: bool | None = None  # for a request that does not say
     pronunciations: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)  # under a request's own
+    word_timestamps: bool = False  # for a request that does not say
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
@@ -114,6 +115,8 @@ class Launch:
     transcriber: str | None = None  # beside a model that speaks; with `random_weights`, an alias
 
     def __post_init__(self) -> None:
+        if self.settings.word_timestamps and not self.transcriber:
+            raise InputError("--word-timestamps needs a model that listens; add --transcriber whisper-base")
         if self.random_weights and (self.model or self.codec or self.variant):
             raise InputError("--random-weights takes the place of --model and --codec; give one or the other")
 

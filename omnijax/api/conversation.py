@@ -5,7 +5,7 @@ import logging
 import math
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -16,6 +16,7 @@ from omnijax.audio.reading import to_float
 from omnijax.engine.client import EngineClient
 from omnijax.engine.script import LOOKAHEAD_S
 from omnijax.errors import InputError
+from omnijax.listening.transcript import Word
 from omnijax.options import Options, checked_options
 from omnijax.speech.narration import Narration, SpeechEvent, SpeechStats
 from omnijax.speech.narrator import Narrator
@@ -24,6 +25,25 @@ from omnijax.speech.script import Spoken
 from omnijax.voices.references import Clip, ReferenceEncoder
 
 logger = logging.getLogger(__name__)
+
+
+class TimedStream(Iterator[np.ndarray]):
+    """Yields a stream's chunks, and knows the times of its words."""
+
+    def __init__(self, chunks: Generator[np.ndarray, None, None], stats: SpeechStats) -> None:
+        self._chunks, self._stats = chunks, stats
+
+    def __next__(self) -> np.ndarray:
+        return next(self._chunks)
+
+    @property
+    def words(self) -> list[Word]:
+        """Returns the words of the pieces that have been aligned so far."""
+        return self._stats.words
+
+    def close(self) -> None:
+        """Ends the speech, and frees its slot."""
+        self._chunks.close()
 
 
 class Conversation:
@@ -44,19 +64,23 @@ class Conversation:
         """Speaks a turn. `user_text` is what it replies to, and `user_audio` a clip of the user saying that."""
         text, extra = self._checked(text, user_text, user_audio)
         with narrating(self._engine, self._narrator, text, lookahead_s=math.inf, extra=extra) as events:
-            return collect(events, self._layout, self._narrator.seed)
+            return collect(events, self._layout, self._narrator)
 
     def stream(
         self, text: str | Iterable[str], user_text: str | None = None, user_audio: Clip | None = None
     ) -> Iterator[np.ndarray]:
-        """Speaks a turn as `speak` does, and yields float32 [channels, samples] while it is made."""
+        """Speaks a turn as `speak` does, and yields float32 [channels, samples] while it is made.
+
+        With `word_timestamps`, the iterator's `words` grow piece by piece, and are complete once it has ended.
+        """
         text, extra = self._checked(text, user_text, user_audio)  # Bad input raises here, and not at the first chunk.
+        stats = SpeechStats.of(self._narrator, self._layout.sample_rate)
 
-        def chunks() -> Iterator[np.ndarray]:
+        def chunks() -> Generator[np.ndarray, None, None]:
             with narrating(self._engine, self._narrator, text, streamed=True, extra=extra) as events:
-                yield from (_planar(event) for event in events if isinstance(event, np.ndarray))
+                yield from (_planar(event) for event in counted(events, stats) if isinstance(event, np.ndarray))
 
-        return chunks()
+        return TimedStream(chunks(), stats) if stats.timer else chunks()
 
     def _checked(self, text: Any, user_text: str | None, user_audio: Clip | None) -> tuple[Any, Options]:
         if is_in_parts(text) and not self._requests.live_prompts:
@@ -137,16 +161,29 @@ def narrating(
         narration.cancel()
 
 
-def collect(events: Iterator[np.ndarray | Spoken], layout: Layout, seed: int) -> Speech:
+def counted(events: Iterator[np.ndarray | Spoken], stats: SpeechStats) -> Iterator[np.ndarray | Spoken]:
+    """Passes a text's events on, and adds them to `stats`. At their end it waits for the last word times."""
+    try:
+        for event in events:
+            stats.add(event)
+            yield event
+            if stats.timer:
+                stats.timer.take(wait=stats.timer.is_far_behind or (isinstance(event, Spoken) and event.last))
+    finally:
+        if stats.timer:
+            stats.timer.cancel()
+
+
+def collect(events: Iterator[np.ndarray | Spoken], layout: Layout, narrator: Narrator) -> Speech:
     """Waits for all of a text's events, and returns its speech."""
-    stats, chunks, frames = SpeechStats(layout.sample_rate, seed), [np.zeros((layout.channels, 0), np.float32)], []
-    for event in events:
-        stats.add(event)
+    stats, chunks, frames = SpeechStats.of(narrator, layout.sample_rate), [np.zeros((layout.channels, 0), "f4")], []
+    for event in counted(events, stats):
         if isinstance(event, np.ndarray):
             chunks.append(_planar(event))
         else:
             frames.append(event.frames)
-    return Speech(np.hstack(chunks), layout.sample_rate, np.vstack(frames), stats.finish_reason, seed, stats.segments)
+    outcome = stats.finish_reason, stats.seed, stats.segments, stats.words
+    return Speech(np.hstack(chunks), layout.sample_rate, np.vstack(frames), *outcome)
 
 
 def _planar(samples: np.ndarray) -> np.ndarray:

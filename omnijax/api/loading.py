@@ -1,9 +1,12 @@
 """Puts a model together: finds its files, plans its memory, loads its weights and starts its engine."""
 
 import concurrent.futures
+import functools
 import logging
 import os
 import tempfile
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
@@ -73,8 +76,8 @@ def load(
         voices_dir: The folder of named voices. By default ~/.local/share/omnijax/voices.
         variant: Which Delay model this is, where its files do not tell: "tts", "tts_v1_5", "ttsd", "sound_effect"
             or "voice_generator".
-        transcriber: The model that finds word times and transcripts, as `load_transcriber` takes it. By default
-            "whisper-base" is loaded when one is first needed.
+        transcriber: The model that finds word times and transcripts, as `load_transcriber` takes it. Without it,
+            word times load "whisper-base" when they are first asked for.
     """
     if model is None:
         model = "demo"
@@ -90,6 +93,7 @@ def load(
     ears = _transcriber_beside(transcriber, dtype, for_server)
     tts = _assemble(_served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
     _join(tts, ears)
+    tts.load_transcriber = None if for_server else _transcriber_loader(dtype)
     tts.speakers.store = VoiceStore(voices_dir)
     return tts
 
@@ -120,6 +124,17 @@ def _transcriber_beside(
         return None
     streams = _GPU_WINDOWS_BESIDE_SPEECH if runtime.on_gpu() else _CPU_WINDOWS_BESIDE_SPEECH
     return load_transcriber(model, dtype, max_streams=streams, for_server=for_server, random_weights=random_weights)
+
+
+def _transcriber_loader(dtype: DTypeLike) -> Callable[[Source], Transcriber]:
+    """Returns a function that loads each transcriber once, whichever threads ask for it."""
+    lock, load_once = threading.Lock(), functools.cache(lambda model: _transcriber_beside(model, dtype, False))
+
+    def locked(model: Source) -> Transcriber:
+        with lock:
+            return cast(Transcriber, load_once(os.fspath(model)))
+
+    return locked
 
 
 def _join(tts: TextToSpeech, ears: Transcriber | None) -> TextToSpeech:

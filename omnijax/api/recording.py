@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from omnijax.api.conversation import narrating
+from omnijax.api.conversation import counted, narrating
 from omnijax.engine.client import EngineClient
 from omnijax.speech.journal import Journal, journal_path, journals_beside, opened_journal, remove_idle_journal
 from omnijax.speech.narration import SpeechStats
@@ -25,7 +25,7 @@ class Recording:
         assert engine.info.audio
         self._engine = ReplayingEngine(engine, journal) if journal else engine
         self._narrator, self._text = narrator, text
-        self.stats = SpeechStats(engine.info.audio.sample_rate, narrator.seed)
+        self.stats = SpeechStats.of(narrator, engine.info.audio.sample_rate)
         self.kept_pieces = journal.pieces if journal else 0
 
     def events(self, *, streamed: bool = False) -> contextlib.AbstractContextManager[Iterator[np.ndarray | Spoken]]:
@@ -35,8 +35,7 @@ class Recording:
     def _events(self, streamed: bool) -> Generator[np.ndarray | Spoken, None, None]:
         pieces = 0
         with narrating(self._engine, self._narrator, self._text, streamed=streamed) as events:
-            for event in events:
-                self.stats.add(event)
+            for event in counted(events, self.stats):
                 if isinstance(event, Spoken) and isinstance(self._engine, ReplayingEngine):
                     pieces += 1
                     if pieces > 1 or not event.last:  # A text of one piece has nothing to go on with.

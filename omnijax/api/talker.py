@@ -13,6 +13,7 @@ from omnijax.engine.client import EngineClient, run_to_end
 from omnijax.engine.codec import checked_codes
 from omnijax.engine.request import FinishReason, Request
 from omnijax.engine.stages import TALKER
+from omnijax.errors import InputError
 from omnijax.models.interfaces import TalkerModel
 from omnijax.options import Options
 from omnijax.speech.live_text import LiveText
@@ -44,6 +45,8 @@ class Talker:
 
         A text in parts is tokenised as `TextToSpeech.stream` would. Only a sound effect may have none.
         """
+        if options.get("word_timestamps"):
+            raise InputError("word times need sound, and a talker has no codec; use omnijax.load", "word_timestamps")
         widths, size = range(self.model.num_codebooks, self.model.num_codebooks + 1), self.model.codebook_size
         references = [x if x is None else checked_codes(x, widths, size, "ref_codes") for x in _by_speaker(ref_codes)]
         request = self.requests.make(self._whole(text, options), references, options)

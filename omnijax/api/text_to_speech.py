@@ -1,24 +1,26 @@
 """The object that `omnijax.load` returns."""
 
 import contextlib
+import hashlib
 import math
 import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from omnijax.api.conversation import Conversation, collect, narrating
 from omnijax.api.recording import Recording, keeping_work
 from omnijax.api.speech import Speech
-from omnijax.api.transcriber import Transcriber
+from omnijax.api.transcriber import DEFAULT_TRANSCRIBER, Transcriber
 from omnijax.audio.writing import Layout, Writer, writing_file
 from omnijax.engine.client import EngineClient
 from omnijax.engine.codec import Codec
 from omnijax.errors import InputError
+from omnijax.listening.listener import Aligner
 from omnijax.models.interfaces import TalkerModel
 from omnijax.options import Options, checked_options
 from omnijax.speech.narration import SpeechStats
@@ -66,6 +68,7 @@ class TextToSpeech:
         self.layout, self.frame_s = Layout(audio.sample_rate, audio.channels), audio.hop / audio.sample_rate
         self.references = ReferenceEncoder(engine, model.num_codebooks, level=requests.prompts.levels_references)
         self.transcriber: Transcriber | None = None
+        self.load_transcriber: Callable[[Any], Transcriber] | None = None  # for one that a call names, or first needs
         self.speakers = Speakers(VoiceStore(), self.references, name, engine.info.model_digest, self._voice_sample)
 
     @property
@@ -87,10 +90,10 @@ class TextToSpeech:
             raise InputError("speak_many takes a list of texts; use speak for one", "text")
         self._use_changed_weights()
         references, options = self._voiced(ref_audio, voice, options)
-        calls = [(Narrator(self.requests, references, options, self.frame_s), text) for text in texts]
+        calls = [(self._narrator(references, options), text) for text in texts]
         with contextlib.ExitStack() as stack:
             running = [stack.enter_context(narrating(self.engine, *call, lookahead_s=math.inf)) for call in calls]
-            return [collect(events, self.layout, call[0].seed) for events, call in zip(running, calls, strict=True)]
+            return [collect(events, self.layout, call[0]) for events, call in zip(running, calls, strict=True)]
 
     def stream(
         self,
@@ -139,6 +142,7 @@ class TextToSpeech:
                     writer.write(event)
                 elif progress:
                     progress(event)
+        recording.stats.speed = speed or 1
         return recording.stats
 
     @contextlib.contextmanager
@@ -155,18 +159,18 @@ class TextToSpeech:
         self._use_changed_weights()
         self.requests.check_text(text)
         references, options = self._voiced(ref_audio, voice, options)
-        narrator = Narrator(self.requests, references, options, self.frame_s)
+        narrator = self._narrator(references, options)
         output = Path(os.path.realpath(kept_beside)) if kept_beside else None
         if not output or (output.exists() and not output.is_file()):  # A pipe or a device has no folder of ours.
             yield Recording(self.engine, narrator, text)
             return
         with keeping_work(output, (self._origin, text, references, options), narrator.seed) as journal:
-            narrator = Narrator(self.requests, references, {**options, "seed": journal.seed}, self.frame_s)
+            narrator = self._narrator(references, {**options, "seed": journal.seed})
             yield Recording(self.engine, narrator, text, journal)
 
     def narrator(self, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]) -> Narrator:
         """Checks the arguments, encodes the references, and returns what a `Narration` takes."""
-        return Narrator(self.requests, *self._voiced(ref_audio, voice, options), self.frame_s)
+        return self._narrator(*self._voiced(ref_audio, voice, options))
 
     def prepare(
         self, text: str, ref_audio: RefAudio = None, voice: str | None = None, **options: Unpack[Options]
@@ -189,6 +193,32 @@ class TextToSpeech:
         """Compiles every program now, so that no later call does."""
         self.engine.warm_up()
 
+    def _narrator(self, references: list, options: Options) -> Narrator:
+        narrator = Narrator(self.requests, references, options, self.frame_s)
+        if options.get("word_timestamps"):
+            if (ears := self._transcriber_for(options, DEFAULT_TRANSCRIBER)) is None:
+                raise InputError("word times need a transcriber; pass one to omnijax.load", "word_timestamps")
+            narrator.aligner = Aligner(ears.listener, ears.engine, options.get("language"))
+        return narrator
+
+    def _transcriber_for(self, options: Options, default: str | None = None) -> Transcriber | None:
+        """Returns the transcriber that a call names, or else the model's own, or else `default`."""
+        name = options.get("transcriber") or (None if self.transcriber else default)
+        return self.load_transcriber(name) if name and self.load_transcriber else self.transcriber
+
+    def _with_transcript(self, options: Options, codes: Any, read: Callable[[], Clip]) -> Options:
+        """Adds what a transcriber hears in a reference, if the model needs a transcript and has none."""
+        if not self.requests.prompts.needs_transcript or (options.get("ref_text") or "").strip():
+            return options
+        if (ears := self._transcriber_for(options)) is None:
+            return options
+        # It is kept beside the codes, so that all workers share it.
+        key = f"heard by {ears.name!a} ".encode() + hashlib.sha256(np.asarray(codes).tobytes()).digest()
+        if (text := self.references.cache.get(key)) is None:
+            text = np.frombuffer(ears.transcript_of(read(), "ref_audio").encode(), np.uint8)
+            self.references.cache.put(key, text)
+        return {**options, "ref_text": text.tobytes().decode()}
+
     def _voiced(self, ref_audio: RefAudio, voice: str | None, options: Options) -> tuple[list, Options]:
         """Returns the codes of each speaker, and the checked options with what the voice adds to them."""
         options, prompts = checked_options(options), self.requests.prompts
@@ -204,7 +234,7 @@ class TextToSpeech:
                 and options.get("ref_mode") != "clone"
             ):
                 options = {"prefix_codes": self.references.joined(clips), **options}
-            return references, options
+            return references, self._with_transcript(options, references[0], lambda: clips[0])
         if not prompts.speakers:
             # OpenAI's clients must send one of its names.
             if voice_key(str(voice or "")) not in ("", "default", *OPENAI_VOICES):
@@ -213,7 +243,8 @@ class TextToSpeech:
         if (stored := self.speakers.reference(voice)) is None:
             return [], options
         codes, transcript = stored
-        return [codes], {"ref_text": transcript, **options} if "ref_text" in prompts.takes else options
+        options = {"ref_text": transcript, **options} if "ref_text" in prompts.takes else options
+        return [codes], self._with_transcript(options, codes, lambda: self.speakers.clip(voice or ""))
 
     def _voice_sample(self, name: str) -> bytes | Sample | None:
         """Returns a WAV file of 10 to 20 s in a speaker of the model's choice, or the longest of a few tries."""

@@ -64,6 +64,15 @@ class Transcriber:
                     progress(part)
         return Transcript.joined(parts)
 
+    def transcript_of(self, clip: LongClip | WrappedClip, param: str) -> str:
+        """Returns the words of a voice's clip. Raises an error about the field `param` if there are none."""
+        try:
+            if text := self.transcribe(clip).text:
+                return text
+            raise InputError("no speech was heard in the clip; give its transcript, or use another")
+        except InputError as error:
+            raise InputError(str(error), param) from None
+
     def warm_up(self) -> None:
         """Compiles every program now, so that no later call does."""
         self.engine.warm_up()

@@ -43,3 +43,6 @@ Normalize = Annotated[
 Pronunciations = Annotated[
     Path | None, typer.Option(help="A file of words and their respellings: a table of two columns, or JSON.")
 ]
+Transcriber = Annotated[
+    str | None, typer.Option(help="The model that finds word times and transcripts, such as whisper-small.")
+]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from omnijax.cli.flags import Codec, Dtype, Model, Normalize, Pronunciations, Quantize, Variant, VoicesDir
+from omnijax.cli.flags import Codec, Dtype, Model, Normalize, Pronunciations, Quantize, Transcriber, Variant, VoicesDir
 from omnijax.cli.say_progress import speaking_progress
 from omnijax.errors import InputError
 from omnijax.options import Options, checked_options
@@ -67,6 +67,11 @@ def say(
     pronunciations: Pronunciations = None,
     play: Annotated[bool, typer.Option("--play", help="Plays the speech. A file is written only with -o.")] = False,
     file_format: Annotated[str | None, typer.Option("--format", help="What -o - writes: wav by default.")] = None,
+    word_timestamps: Annotated[
+        bool, typer.Option("--word-timestamps", help="Saves each word's times as NAME.words.json beside the output.")
+    ] = False,
+    words: Annotated[Path | None, typer.Option(help="A JSON file for the words' times, in place of that one.")] = None,
+    transcriber: Transcriber = None,
     *,
     context: typer.Context,
 ) -> None:
@@ -74,6 +79,7 @@ def say(
     from omnijax.audio.formats import checked_speed
     from omnijax.audio.playing import player_command
     from omnijax.cli.say_outputs import standard_output, to_file, to_player, to_stream
+    from omnijax.listening.transcript import save_words
     from omnijax.text.languages import language_name
     from omnijax.text.pronunciation_files import read_pronunciations
     from omnijax.text.subtitles import save_subtitles, subtitle_format_of
@@ -94,7 +100,11 @@ def say(
     only_plays = play and getattr(context.get_parameter_source("output"), "name", None) == "DEFAULT"
     path = None if is_piped or only_plays else output
     inputs = {"reference": ref_audio, "second reference": ref_audio_2, "pronunciation file": pronunciations}
-    _check_paths([path, subtitles], {**inputs, "text": None if file == _STANDARD_STREAM else file})
+    if word_timestamps and not (words or subtitles or path):
+        raise InputError("with no audio file, word times need a file of their own; name it with --words")
+    words = words or (path.with_suffix(".words.json") if word_timestamps and path else None)
+    options.update(Options(word_timestamps=word_timestamps or bool(words) or None, transcriber=transcriber))
+    _check_paths([path, subtitles, words], {**inputs, "text": None if file == _STANDARD_STREAM else file})
     if voice and not ref_audio:
         VoiceStore(voices_dir).check_name(voice)
     player = player_command() if play else None
@@ -121,7 +131,10 @@ def say(
             # A file is made in the same way whether or not it is played, so that either run can continue the other.
             _speak(recording, text, write, hear, streamed=not path)
         if subtitles:
-            save_subtitles(recording.stats.segments, subtitles, speed)
+            save_subtitles(recording.stats.cues, subtitles, speed)
+        if words:
+            save_words((word.shifted(0, speed) for word in recording.stats.words), words)
+            logger.info("Wrote %s", words)
     done = "Played" if only_plays else f"Wrote {path or 'standard output'}"
     logger.info("%s: %.1f s, seed %d", done, recording.stats.seconds / speed, recording.stats.seed)
 

@@ -90,6 +90,9 @@ def serve(
     ] = None,
     normalize: Normalize = None,
     pronunciations: Pronunciations = None,
+    word_timestamps: Annotated[
+        bool, typer.Option("--word-timestamps", help="Finds word times unless a request turns them off.")
+    ] = False,
 ) -> None:
     """Serve OpenAI's speech or transcription API. Flags that name one thing of a list may be repeated."""
     from omnijax.serving.allow_list import AllowList
@@ -106,7 +109,9 @@ def serve(
     sites = tuple(allow_origin or ())
     settings = ServerSettings(compat_named(compat), api_key, allowed, sites, keys_file, drain_timeout, listen_early)
     respellings = read_pronunciations(pronunciations) if pronunciations else None
-    settings = dataclasses.replace(settings, normalize=normalize, pronunciations=respellings)
+    settings = dataclasses.replace(
+        settings, normalize=normalize, pronunciations=respellings, word_timestamps=word_timestamps
+    )
     launch = Launch(
         model=model,
         codec=codec,

@@ -2,13 +2,14 @@
 
 import logging
 import mimetypes
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from omnijax.cli.flags import VoicesDir
+from omnijax.cli.flags import Transcriber, VoicesDir
 from omnijax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -23,14 +24,31 @@ def add(
     description: str | None = None,
     consent: Annotated[str | None, typer.Option(help="A note of the speaker's consent.")] = None,
     voices_dir: VoicesDir = None,
+    transcribe: Annotated[
+        bool, typer.Option("--transcribe", help="Stores and prints the transcript that Whisper hears.")
+    ] = False,
+    transcriber: Transcriber = None,
 ) -> None:
     """Store a clip under a name, or replace the voice of that name."""
     from omnijax.voices.store import MAX_CLIP_BYTES, Voice, VoiceStore
 
     store, mime_type = VoiceStore(voices_dir), mimetypes.guess_type(clip.name)[0]
     voice = Voice(name=name, ref_text=ref_text, description=description, consent=consent, mime_type=mime_type)
+    if ref_text and (transcribe or transcriber):
+        raise InputError("--transcribe takes the place of --ref-text; give one or the other")
     with clip.open("rb") as file:
-        voice = store.add(voice, file.read(MAX_CLIP_BYTES + 1))
+        data = file.read(MAX_CLIP_BYTES + 1)
+
+    def hear() -> str:
+        from omnijax.api.loading import DEFAULT_TRANSCRIBER, load_transcriber
+
+        return load_transcriber(transcriber or DEFAULT_TRANSCRIBER, max_streams=1).transcript_of(data, "ref_audio")
+
+    voice = store.add(voice, data, transcribe=hear if transcribe or transcriber else None)
+    if transcribe or transcriber:
+        charset = sys.stdout.encoding or "utf-8"  # A console that lacks a script shows escapes.
+        print(str(voice.ref_text).encode(charset, "backslashreplace").decode(charset))
+        logger.info("If that is not exactly what is said, add the voice again with --ref-text")
     logger.info("Stored %s in %s", voice.name, store.folder)
 
 

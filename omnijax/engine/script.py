@@ -78,7 +78,7 @@ class ScriptRunner:
         self, engine: EngineClient, script: Script, sink: Callable[[Any], None], call_soon: CallSoon | None = None
     ) -> None:
         self._client, self._script, self._sink = engine, script, sink
-        self._call_soon = call_soon or _background_queue().put
+        self._call_soon = call_soon or background_thread("omnijax-scripts")
         self._lock = threading.RLock()
         self._engine: EngineClient | None = None
         self._handle: Handle | None = None
@@ -162,8 +162,8 @@ class ScriptRunner:
 
 
 @functools.cache
-def _background_queue() -> queue.SimpleQueue[Callable[[], None]]:
-    """Returns a queue whose functions a daemon thread calls. An executor stops when the main thread does."""
+def background_thread(name: str) -> CallSoon:
+    """Returns a way to call functions on this daemon thread. An executor stops when the main thread does."""
     work = queue.SimpleQueue[Callable[[], None]]()
 
     def serve() -> None:
@@ -173,5 +173,5 @@ def _background_queue() -> queue.SimpleQueue[Callable[[], None]]:
             except Exception:
                 logger.exception("A script's sink failed")
 
-    threading.Thread(target=serve, name="omnijax-scripts", daemon=True).start()
-    return work
+    threading.Thread(target=serve, name=name, daemon=True).start()
+    return work.put

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from omnijax.engine.client import EngineClient
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.plan import Plan
 from omnijax.listening.steps import Steps
@@ -55,3 +56,11 @@ class Listener(Protocol):
         self, samples: np.ndarray, text: str, spans: Sequence[Span], language: str | None
     ) -> Steps[list[tuple[float, float]]]:
         """Returns when each span of a text starts and ends, in samples of any length that speak it."""
+
+
+class Aligner(NamedTuple):
+    """Holds what finds word times: a transcriber's rules, its engine, and the language that was asked for."""
+
+    listener: Listener
+    engine: EngineClient
+    language: str | None

@@ -1,6 +1,7 @@
 """Runs a Python generator of requests as a script, so that rules which span requests read from top to bottom."""
 
 import concurrent.futures
+import functools
 from collections.abc import Generator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from omnijax.engine.client import EngineClient
 from omnijax.engine.request import Chunk, Event, Failed, Finished, Request
-from omnijax.engine.script import Action, CallSoon, Emit, Fail, ScriptRunner, Submit
+from omnijax.engine.script import Action, Emit, Fail, ScriptRunner, Submit, background_thread
 
 T = TypeVar("T")
 
@@ -46,15 +47,18 @@ class _StepsScript(Generic[T]):
         return self.on_input(Answer(chunks, event))
 
 
-def start(engine: EngineClient, steps: Steps[T], call_soon: CallSoon | None = None) -> concurrent.futures.Future[T]:
-    """Starts the steps on an engine, and returns a future of their result. Cancelling it ends their request."""
-    future = concurrent.futures.Future[T]()
+def start(engine: EngineClient, steps: Steps[T]) -> concurrent.futures.Future[T]:
+    """Starts the steps on an engine, and returns a future of their result. Cancelling it ends their request.
+
+    The steps run on a thread that no speech waits for.
+    """
+    future, call_soon = concurrent.futures.Future[T](), background_thread("omnijax-listening")
 
     def settle(outcome: Any) -> None:
         if future.set_running_or_notify_cancel():
             future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
 
     runners = [ScriptRunner(engine, _StepsScript(steps), settle, call_soon)]
-    runners[0].send(None)
+    call_soon(functools.partial(runners[0].send, None))
     future.add_done_callback(lambda _: runners.pop().cancel())
     return future

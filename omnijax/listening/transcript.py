@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -103,6 +103,13 @@ class Transcript:
             "segments": [{key: value for key, value in each.items() if key != "words"} for each in segments],
             "words": [word._asdict() for word in self.words],
         }
+
+
+def save_words(words: Iterable[Word], path: str | os.PathLike[str]) -> None:
+    """Writes a JSON list of objects with `word`, `start` and `end`, one on each line."""
+    lines = ",\n".join(json.dumps(word._asdict(), ensure_ascii=False) for word in words)
+    with replacing(path) as file:
+        file.write(f"[\n{lines}\n]\n".encode())
 
 
 def transcript_format_of(path: str | os.PathLike[str]) -> str:

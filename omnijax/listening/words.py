@@ -3,11 +3,12 @@
 import re
 import unicodedata
 
+from omnijax.text.scripts import HAN, KANA
+
 Span = tuple[int, int]
 """The start and end of some characters in a text."""
 
-# Kana and Chinese characters, without the punctuation among them.
-_CHARACTER = "\u3005-\u3007\u3041-\u3096\u309d-\u309f\u30a1-\u30fa\u30fc-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"  # noqa: E501
+_CHARACTER = HAN + KANA + "々〇\U00020000-\U0003ffff"
 _OPENING, _CLOSING = "“‘「『（《〈【(", "，。！？；：、”’」』）》〉】"
 _WORD = re.compile(
     rf"[{_OPENING}]*(?:[{_CHARACTER}][^\w\s{_OPENING}]*|[^\s{_CHARACTER}，。！？；：、]+[{_CLOSING}]*)|[{_OPENING}]+"

@@ -8,10 +8,13 @@ import numpy as np
 from omnijax.engine.client import EngineClient
 from omnijax.engine.request import FinishReason
 from omnijax.engine.script import CallSoon, ScriptRunner
+from omnijax.listening.transcript import Word
 from omnijax.options import Options
 from omnijax.speech.narrator import Narrator
 from omnijax.speech.prompting import check_unicode
 from omnijax.speech.script import EndOfText, MoreText, NewText, SpeechScript, Spoken
+from omnijax.speech.word_times import WordTimer
+from omnijax.text.cues import cut_cues
 from omnijax.text.subtitles import SubtitleCue
 
 SpeechEvent = np.ndarray | Spoken | Exception
@@ -31,6 +34,24 @@ class SpeechStats:
     num_frames: int = 0
     num_samples: int = 0
     notices: list[str] = dataclasses.field(default_factory=list)  # of pieces that came out too short
+    speed: float = 1  # at which the audio is played. It applies to `words` alone.
+    timer: WordTimer | None = None
+
+    @classmethod
+    def of(cls, narrator: Narrator, sample_rate: int, speed: float = 1) -> "SpeechStats":
+        """Returns the empty stats of one of a narrator's texts, which time its words if that was asked for."""
+        timer = WordTimer(narrator.aligner, sample_rate) if narrator.aligner else None
+        return cls(sample_rate, narrator.seed, speed=speed, timer=timer)
+
+    @property
+    def words(self) -> list[Word]:
+        """Returns the words that have been timed so far. It is empty without `word_timestamps`."""
+        return [word.shifted(0, self.speed) for word in self.timer.words] if self.timer else []
+
+    @property
+    def cues(self) -> list[SubtitleCue]:
+        """Returns `segments`, with the long ones cut between their words if those have times."""
+        return cut_cues(self.segments, self.timer.words if self.timer else [])
 
     @property
     def seconds(self) -> float:
@@ -39,6 +60,8 @@ class SpeechStats:
 
     def add(self, event: np.ndarray | Spoken) -> None:
         """Counts the text's next event."""
+        if self.timer:
+            self.timer.add(event)
         if isinstance(event, np.ndarray):
             self.num_samples += len(event)
             return

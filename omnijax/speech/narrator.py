@@ -10,6 +10,7 @@ import numpy as np
 
 from omnijax.engine.request import GeneratorResult
 from omnijax.errors import InputError
+from omnijax.listening.listener import Aligner
 from omnijax.options import Options, checked_options
 from omnijax.speech.live_reading import LiveReading
 from omnijax.speech.live_text import LONGEST_PIECE, LivePiece
@@ -44,6 +45,7 @@ class Narrator:
         self._first: Turn | None = None
         self._first_fit = 0
         self._count = 0
+        self.aligner: Aligner | None = None  # set where word times are wanted
 
     @property
     def max_frames(self) -> float:

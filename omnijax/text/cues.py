@@ -1,12 +1,20 @@
 """Cuts long subtitles between their words."""
 
+import bisect
 import unicodedata
 from collections.abc import Sequence
 
 from omnijax.text.subtitles import SubtitleCue
 
 _MAX_COLUMNS, _MAX_SECONDS = 84, 7  # two lines, and as long as a viewer will leave them unread
+_ROUNDING_S = 0.002
 _PUNCTUATION_WORTH = 0.25  # how much further from the middle a cut after punctuation may be, as a share of the cue
+
+
+def cut_cues(cues: Sequence[SubtitleCue], words: Sequence[tuple[str, float, float]]) -> list[SubtitleCue]:
+    """Cuts each long cue, given all the words of all the cues in order."""
+    ends = [0, *(bisect.bisect(words, cue.end_s + _ROUNDING_S, key=lambda word: word[2]) for cue in cues)]
+    return [part for index, cue in enumerate(cues) for part in short_cues(cue, words[ends[index] : ends[index + 1]])]
 
 
 def short_cues(cue: SubtitleCue, words: Sequence[tuple[str, float, float]]) -> list[SubtitleCue]:

@@ -63,6 +63,11 @@ class Speakers:
         clip = WrappedClip(voice.sha256, lambda: data, may_be_silent=voice.made_by is not None)
         return self._references.codes(clip), voice.ref_text
 
+    def clip(self, name: str) -> bytes:
+        """Returns the file of a stored voice. It is empty if the voice has just been deleted."""
+        stored = self._find(name, self.store.read, lambda pair: pair[0])
+        return stored[1] if stored else b""
+
     def _cached(self, name: str) -> tuple[np.ndarray, str | None] | None:
         voice = self._find(name, self.store.get, lambda voice: voice)
         if voice and self._references.knows(clip := WrappedClip(voice.sha256, bytes)):

@@ -87,10 +87,16 @@ class VoiceStore:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = default_folder() if folder is None else Path(os.path.expanduser(folder))
 
-    def add(self, voice: Voice, clip: bytes, check: Callable[[], object] | None = None) -> Voice:
+    def add(
+        self,
+        voice: Voice,
+        clip: bytes,
+        check: Callable[[], object] | None = None,
+        transcribe: Callable[[], str] | None = None,
+    ) -> Voice:
         """Checks a voice and its clip, then stores it in place of any of that name. Returns the voice as stored.
 
-        `check` is called last, and may still refuse it.
+        `transcribe` gives the transcript of a clip that has passed. `check` is called last, and may still refuse it.
         """
         voice = dataclasses.replace(voice, name=_checked_name(voice.name))
         for field in ("ref_text", "description", "consent", "mime_type"):
@@ -103,6 +109,8 @@ class VoiceStore:
             raise InputError(f"ref_text is far more than can be said in the clip's {seconds:.0f} s", "ref_text")
         if not self._path(voice.name).exists() and len(self._paths()) >= MAX_VOICES:
             raise InputError(f"there are {MAX_VOICES} voices already; delete one first", "name")
+        if transcribe:
+            voice = dataclasses.replace(voice, ref_text=transcribe())
         if check:
             check()
         elif seconds > _LONG_CLIP_S:

@@ -61,6 +61,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
     log_format: Literal["text", "json"] = "text"
     encoders: int | None = pydantic.Field(None, ge=0, le=64)
     normalize: bool | None = None
+    word_timestamps: bool = False
     pronunciations: Path | None = None
 
     def launch(self) -> Launch:
@@ -73,6 +74,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
             api_keys_file=Path(self.api_keys_file).expanduser().absolute() if self.api_keys_file else None,
             drain_s=self.drain_timeout,
             normalize=self.normalize,
+            word_timestamps=self.word_timestamps,
             pronunciations=read_pronunciations(self.pronunciations.expanduser()) if self.pronunciations else None,
         )
         return Launch(

@@ -11,12 +11,13 @@ import fastapi
 from starlette.exceptions import HTTPException
 
 from omnijax.audio.formats import G711_FORMATS, MEDIA_TYPES
-from omnijax.serving.http.replies import LiveResponse, Outlet, header_text
+from omnijax.serving.http.replies import STREAM_HEADERS, LiveResponse, Outlet, event, header_text
 from omnijax.serving.jobs import Job
 from omnijax.serving.keys import current_key
 from omnijax.serving.schema import SpeechRequest
 from omnijax.serving.service import Service
 
+_MAX_TIMESTAMP_BYTES = 4096
 _REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"description": "Audio", "content": {kind: {} for kind in (*MEDIA_TYPES.values(), "text/event-stream")}}
 }
@@ -31,12 +32,13 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
 
         As events, the reply is a speech.audio.delta with `audio` in base64 for each chunk, and then speech.audio.done
         with `finish_reason` and `usage`, or speech.audio.error. A raw stream that fails is cut off.
+        Word times come in X-Word-Timestamps, or as a speech.audio.timestamps after each piece.
         """
         return LiveResponse(functools.partial(_speak, service, body, request.scope["request_id"], time.monotonic()))
 
     @app.get("/v1/audio/speech/{request_id}")
     async def outcome(request_id: str) -> dict[str, Any]:
-        """Returns the finish reason, usage and subtitles of one of the last 1,024 replies, by its X-Request-Id."""
+        """Returns the finish reason, usage and times of one of the last 1,024 replies, by its X-Request-Id."""
         if (known := await service.monitor.outcome(_private(request_id))) is None:
             raise HTTPException(404, "no recent reply has finished under that id")
         return {"request_id": request_id, **known}
@@ -69,13 +71,13 @@ async def _speak(service: Service, body: SpeechRequest, request_id: str, arrived
             raise
         problem = service.failed(request_id, error).body | {"partial_audio": True, "action": "discard"}
         if delivery == "sse":
-            await outlet.write(_event("speech.audio.error", error=problem))
+            await outlet.write(event("speech.audio.error", error=problem))
 
 
 async def _send_whole(service: Service, job: Job, outlet: Outlet, subtitles: str | None) -> None:
     await job.record()
     service.monitor.remember(_private(job.id), job.outcome(subtitles))
-    outlet.headers |= _closing_headers(job)
+    outlet.headers |= _closing_headers(job) | (_timestamps_header(job) if job.stats.timer else {})
     outlet.headers["Content-Disposition"] = f'attachment; filename="speech.{job.validated.file_format}"'
     async for block in job.blocks():
         await outlet.write(block)
@@ -83,23 +85,31 @@ async def _send_whole(service: Service, job: Job, outlet: Outlet, subtitles: str
 
 
 async def _send_stream(service: Service, job: Job, outlet: Outlet, subtitles: str | None, *, events: bool) -> None:
-    # The second keeps nginx from holding the stream back.
-    outlet.headers |= {"Cache-Control": "no-store", "X-Accel-Buffering": "no", "X-SGLang-Omni-Speech-Id": job.id}
+    outlet.headers |= {**STREAM_HEADERS, "X-SGLang-Omni-Speech-Id": job.id}
     async with contextlib.aclosing(job.stream()) as stream:
         async for data in stream:
             if events and data:
                 audio = base64.b64encode(data).decode()
-                data = _event("speech.audio.delta", audio=audio, response_format=job.validated.file_format)
+                data = event("speech.audio.delta", audio=audio, response_format=job.validated.file_format)
+            if events and (timestamps := job.new_timestamps()):
+                data += event("speech.audio.timestamps", timestamps=timestamps)
             if job.finished:
                 service.monitor.remember(_private(job.id), outcome := job.outcome(subtitles))
-                data += _event("speech.audio.done", **outcome) if events else b""
+                data += event("speech.audio.done", **outcome) if events else b""
                 outlet.headers["X-Finish-Reason"] = job.stats.finish_reason
-            await outlet.write(data, last=job.finished)
+            if data or job.finished:
+                await outlet.write(data, last=job.finished)
 
 
 def _private(request_id: str) -> str:
     """Returns the name under which only this request's key finds an outcome, whose subtitles hold the text."""
     return f"{key.name}/{request_id}" if (key := current_key.get()) and key.name else request_id
+
+
+def _timestamps_header(job: Job) -> dict[str, object]:
+    if len(text := json.dumps(job.new_timestamps(), separators=(",", ":"))) <= _MAX_TIMESTAMP_BYTES:
+        return {"X-Word-Timestamps": text}
+    return {"X-Word-Timestamps-Omitted": f"oversize; bytes={len(text)}; GET /v1/audio/speech/{job.id} has them"}
 
 
 def _closing_headers(job: Job) -> dict[str, object]:
@@ -117,7 +127,3 @@ def _closing_headers(job: Job) -> dict[str, object]:
         "X-VLLM-OMNI-Input-Audio-Tokens": details["audio_tokens"],
         **{f"X-{peer}-{name}": count for peer in ("VLLM-OMNI", "SGLang-Omni") for name, count in counts.items()},
     }
-
-
-def _event(kind: str, **fields: Any) -> bytes:
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()

@@ -44,13 +44,6 @@ def model_names(service: BaseService) -> tuple[str, ...]:
     return ears.name, *aliases, *_OPENAI_MODELS, *(service.names if ears is service.model else ())
 
 
-def transcriber_of(service: BaseService, field: str) -> Transcriber:
-    """Returns the transcriber, or raises an error about the `field` that needs one."""
-    if service.transcriber is None:
-        raise InputError(f"{service.model.name} cannot listen; start the server with --transcriber whisper-base", field)
-    return service.transcriber
-
-
 def add_routes(app: fastapi.FastAPI, service: BaseService) -> None:
     """Adds the transcription route."""
     clips = _Clips(service)
@@ -73,7 +66,7 @@ def add_routes(app: fastapi.FastAPI, service: BaseService) -> None:
         verbose_json has the times of segments, or of whatever timestamp_granularities[] lists. With `stream`, the reply
         is a transcript.text.delta for each piece of up to 30 s, and then transcript.text.done.
         """
-        ears, wanted = transcriber_of(service, "model"), granularities or timestamp_granularities or ["segment"]
+        ears, wanted = service.require_transcriber("model"), granularities or timestamp_granularities or ["segment"]
         if model and model not in model_names(service):
             raise UnknownModelError(f"there is no transcriber {model!r:.100} here; use {ears.name!r}", "model")
         if "word" in wanted and response_format in ("json", "text"):

@@ -1,12 +1,13 @@
 """Lists, stores, returns and deletes voices, in replies that OpenAI's, vllm-omni's and sglang-omni's clients read."""
 
+import functools
 import logging
 import re
 from typing import Annotated, Any
 
 import fastapi
 
-from omnijax.api import TextToSpeech
+from omnijax.api import TextToSpeech, Transcriber
 from omnijax.errors import InputError
 from omnijax.serving.errors import error_object, json_response
 from omnijax.serving.service import Service
@@ -44,11 +45,13 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
         consent: Optional = None,
         ref_text: Optional = None,
         speaker_description: Optional = None,
+        transcribe: Annotated[bool, fastapi.Form()] = False,
     ) -> fastapi.Response:
         """Stores a clip under a name, or replaces the voice of that name, and replies with its details.
 
         `name` has up to 100 characters. `audio_sample` is an audio file of at least a second, and best of 10 to 20 s.
-        With `ref_text`, its transcript, the model continues the clip. The other two fields are notes.
+        With `ref_text`, its transcript, the model continues the clip. Without it, `transcribe` stores what the server's
+        transcriber hears, which the reply shows. The other two fields are notes.
         """
         voice = Voice(
             name=name,
@@ -57,9 +60,10 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
             consent=consent,
             mime_type=audio_sample.content_type,
         )
+        ears = service.require_transcriber("transcribe") if transcribe and not voice.ref_text else None
         try:
             stored = await service.clips.run(
-                lambda: _store(service.tts, voice, audio_sample.file.read(MAX_CLIP_BYTES + 1))
+                lambda: _store(service.tts, voice, audio_sample.file.read(MAX_CLIP_BYTES + 1), ears)
             )
         except InputError as error:
             fields = {"ref_audio": "audio_sample", "description": "speaker_description"}
@@ -87,8 +91,9 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
         return json_response({**openai, "success": True, "message": f"Deleted the voice {name}"})
 
 
-def _store(tts: TextToSpeech, voice: Voice, clip: bytes) -> Voice:
-    return tts.speakers.store.add(voice, clip, check=lambda: tts.check_voice(clip, voice.ref_text))
+def _store(tts: TextToSpeech, voice: Voice, clip: bytes, ears: Transcriber | None) -> Voice:
+    hear = functools.cache(lambda: ears.transcript_of(clip, "ref_audio")) if ears else None
+    return tts.speakers.store.add(voice, clip, lambda: tts.check_voice(clip, hear() if hear else voice.ref_text), hear)
 
 
 def _not_found(name: str) -> fastapi.Response:

@@ -65,6 +65,12 @@ export function addVoice(name, transcript, clip) {
   return json("v1/audio/voices", { method: "POST", body });
 }
 
+export async function transcribe(clip) {
+  const body = new FormData();
+  body.set("file", clip, "clip");
+  return (await json("v1/audio/transcriptions", { method: "POST", body })).text;
+}
+
 // Resolves once the first audio is ready. Events are asked for, since only their last one proves that speech is whole.
 export async function startSpeech(fields, signal) {
   const body = JSON.stringify({ ...fields, response_format: "pcm", stream_format: "sse" });

@@ -3,9 +3,9 @@
 import { getModel, hasKey, onKeyRefused, useKey } from "./api.js";
 import { $, onSubmit, tell } from "./page.js";
 import { absence, explain } from "./problems.js";
+import { setWordTimes } from "./speech.js";
 import { loadVoices, setFollowsVoices } from "./voices.js";
 import "./new-voice.js";
-import "./speech.js";
 
 const RETRY_S = 2;
 let retry = null;
@@ -16,6 +16,8 @@ async function connect() {
     const model = await getModel();
     $("model").textContent = model.id;
     setFollowsVoices(model.follows_voices);
+    $("transcribe").hidden = !model.transcriber;
+    setWordTimes(Boolean(model.transcriber));
     await loadVoices();
     tell("server-message", "");
     closeKeyForm();

@@ -1,6 +1,6 @@
 // The form that adds a voice. The clip that it shows is always the one that it saves.
 
-import { addVoice, getVoices } from "./api.js";
+import { addVoice, getVoices, transcribe } from "./api.js";
 import { $, ask, attach, onSubmit, soundSource, tell } from "./page.js";
 import { explain, explainMicrophone } from "./problems.js";
 import { LONGEST_S, Recording } from "./recorder.js";
@@ -9,12 +9,15 @@ import { chooseVoice, chosenVoice, refreshVoices } from "./voices.js";
 const FIELD_AT_FAULT = { name: "name", ref_text: "transcript" };
 
 let clip = null;
+let heard = null; // what the server heard in that clip
 let recording = null;
 let recorded = null; // resolves once the recording has become the clip
 const silenceOthers = soundSource(() => $("preview").pause());
 const say = (text, isError) => tell("voice-message", text, isError);
 
 function showClip(blob) {
+  if (heard === $("transcript").value) $("transcript").value = ""; // It was that of the last clip.
+  heard = null;
   clip = blob;
   attach($("preview"), "src", blob);
   $("preview").load();
@@ -66,6 +69,30 @@ function chooseFile() {
   say("");
 }
 
+async function finishRecording() {
+  if (recording?.recorder) {
+    recording.stop();
+    await recorded;
+  }
+  dropRecording();
+}
+
+// Fills in the transcript, for the user to read and correct before it is saved.
+async function writeTranscript() {
+  await finishRecording();
+  if (!clip) return say("Record or choose a clip first.", true);
+  const [own, typed] = [clip, $("transcript").value];
+  say("Listening…");
+  const text = await transcribe(own).catch((error) => error);
+  if (own !== clip) return;
+  if (text instanceof Error) return say(explain(text), true);
+  if (!text) return say("No speech was heard in that clip.", true);
+  if ($("transcript").value !== typed) return say(`What you typed was kept. The server heard: ${text}`);
+  $("transcript").value = heard = text;
+  $("transcript").focus();
+  say("This is what the server heard. Correct any mistakes before you save.");
+}
+
 // The server takes names that differ only in case or Unicode form for one.
 const folded = (name) => name.normalize("NFC").toLowerCase().toUpperCase();
 
@@ -77,11 +104,7 @@ async function mayTake(name) {
 
 // Resolves to the id of the control that the user needs next, if it is not the Save button.
 async function store() {
-  if (recording?.recorder) {
-    recording.stop();
-    await recorded;
-  }
-  dropRecording();
+  await finishRecording();
   if (!clip) {
     say("Record or choose a clip first.", true);
     return "record";
@@ -115,5 +138,6 @@ async function save() {
 
 onSubmit($("voice-form"), save);
 $("record").onclick = pressRecord;
+$("transcribe").onclick = writeTranscript;
 $("clip").onchange = chooseFile;
 $("preview").onplay = silenceOthers;

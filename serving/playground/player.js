@@ -4,7 +4,9 @@ const HEAD_START_S = 0.08;
 const PEAKS_PER_SECOND = 200;
 
 export class Player {
-  constructor(canvas) {
+  // `onPlayed` is told how many seconds have been played, and null when playing stops.
+  constructor(canvas, onPlayed) {
+    this.onPlayed = onPlayed;
     this.canvas = canvas;
     this.chunks = [];
     this.peaks = [];
@@ -60,6 +62,7 @@ export class Player {
     this.context.close();
     this.context = null;
     this.paint(1);
+    this.onPlayed(null);
     this.onEnded();
   }
 
@@ -81,6 +84,7 @@ export class Player {
     const left = Math.max(this.endsAt - this.context.currentTime, 0);
     if (this.complete && !left) return this.stop();
     this.paint(1 - left / (this.seconds || 1));
+    this.onPlayed(this.seconds - left);
     this.frame = requestAnimationFrame(() => this.draw());
   }
 

@@ -26,6 +26,7 @@ const FIELDS = {
     [/default/, "The name “default” stands for no voice. Choose another name."],
     [/./, "That name cannot be used. Give 1 to 100 characters, with no slash or backslash."],
   ],
+  file: [[/./, "The file is not audio that the server can read. Use WAV, MP3, FLAC, Ogg, M4A or WebM."]],
   audio_sample: [
     [/too short|is empty/, `The clip is too short. ${GOOD_CLIP}`],
     [/too long|no room|MiB/, `The clip is too long. ${GOOD_CLIP}`],

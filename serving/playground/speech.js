@@ -6,6 +6,7 @@ import { $, attach, onSubmit, soundSource, tell } from "./page.js";
 import { Player } from "./player.js";
 import { asSentence, explain } from "./problems.js";
 import { chosenVoice, refreshVoices } from "./voices.js";
+import { addWords, clearWords, markWord } from "./words.js";
 
 const PATIENCE_MS = 4000;
 const QUEUED = "Still waiting for the server. Other requests may be ahead of yours, and a voice's first use takes longer. Keep waiting, or press Stop.";
@@ -18,7 +19,12 @@ const ENDINGS = {
 
 let player = null;
 let request = null;
+let wordTimes = false;
 const silenceOthers = soundSource(stop);
+
+export function setWordTimes(available) {
+  wordTimes = available;
+}
 
 function stop() {
   request?.abort();
@@ -40,6 +46,7 @@ async function receive(into, signal) {
     voice: chosenVoice(),
     speed: Number($("speed").value),
     instructions: $("instructions").value.trim() || null,
+    word_timestamps: wordTimes,
   };
   const started = performance.now();
   let impatience = null;
@@ -60,6 +67,10 @@ async function receive(into, signal) {
       if (event.type === "speech.audio.done") {
         $("made-in").textContent = `${((performance.now() - started) / 1000).toFixed(2)} s`;
         return event.finish_reason;
+      }
+      if (event.type === "speech.audio.timestamps") {
+        addWords(event.timestamps);
+        continue;
       }
       if (!into.seconds) $("first-audio").textContent = `${Math.round(performance.now() - started)} ms`;
       into.push(Uint8Array.from(atob(event.audio), (character) => character.charCodeAt(0)));
@@ -82,7 +93,8 @@ function offer(isWhole) {
 async function speak() {
   stop();
   silenceOthers();
-  const own = (player = new Player($("waveform")));
+  const own = (player = new Player($("waveform"), markWord));
+  clearWords();
   const { signal } = (request = new AbortController());
   for (const id of ["first-audio", "length", "made-in", "seed"]) $(id).textContent = "–";
   $("result").hidden = true;

@@ -155,6 +155,7 @@ class RealtimeSession(Session):
                 "sample_rate": (output.format or _Format()).rate,
                 "response_format": _FORMATS[(output.format or _Format()).type],
                 "normalize": settings.normalize,
+                "word_timestamps": False,  # This API has no place for them.
                 "pronunciations": settings.pronunciations,
                 "channels": 1,
                 "voice": output.voice,

@@ -1,9 +1,11 @@
 """The WebSocket /v1/audio/speech/stream: text goes in as it is written, and speech comes out sentence by sentence."""
 
 import asyncio
+import base64
 import collections
 import contextlib
 import dataclasses
+import itertools
 from typing import Any
 
 import fastapi
@@ -281,7 +283,7 @@ class TextSession(Session):
         await self.send("audio.start", **unit.place, sentence_text=unit.text, **layout, **job.warning())
         try:
             with job:
-                await self._send_audio(job)
+                await self._send_audio(job, unit.place)
         except Exception as error:
             job.feed.fail(error)
             partial: dict[str, Any] = {"partial_audio": True, "action": "discard"} if job.size else {}
@@ -292,13 +294,29 @@ class TextSession(Session):
             ending = {"duration_s": job.stats.seconds / validated.speed, **job.outcome()}
             await self.send("audio.done", **unit.place, total_bytes=job.size, error=False, **ending)
 
-    async def _send_audio(self, job: Job) -> None:
+    async def _send_audio(self, job: Job, place: dict[str, Any]) -> None:
+        """Sends binary messages. With word times it sends audio.chunk events instead, and the times in the last."""
+        numbers, sent_ms = itertools.count(), 0
+
+        async def send_chunk(data: bytes, start_ms: int, timestamps: list[Any] | None = None) -> int:
+            end_ms = round(1000 * job.stats.seconds / job.validated.speed)
+            if job.validated.file_format == "pcm" and job.feed.streamed:  # Some samples are still in the encoder.
+                end_ms = round(500 * job.size / job.validated.layout.sample_rate / job.validated.layout.channels)
+            span = {"chunk_id": next(numbers), "chunk_start_ms": start_ms, "chunk_end_ms": end_ms}
+            sound = {"sample_rate": job.validated.layout.sample_rate, "audio_b64": base64.b64encode(data).decode()}
+            await self.send("audio.chunk", **place, **span, **sound, timestamps=timestamps)
+            return end_ms
+
         if not job.feed.streamed:
             await job.record()
         async with contextlib.aclosing(job.stream() if job.feed.streamed else job.blocks(limits.BODY_BYTES)) as audio:
             async for data in audio:
-                if data:
+                if data and job.stats.timer:
+                    sent_ms = await send_chunk(data, sent_ms)
+                elif data:
                     await self.send_bytes(data)
+        if job.stats.timer:
+            await send_chunk(b"", 0, job.new_timestamps())
 
 
 def _fields(message: dict[str, Any]) -> dict[str, Any]:

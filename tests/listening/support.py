@@ -1,6 +1,7 @@
 """A Whisper that compiles quickly, and real speech to listen to."""
 
 import functools
+import itertools
 import json
 
 import numpy as np
@@ -11,6 +12,7 @@ import omnijax
 from omnijax.audio.resampling import resample
 from omnijax.families.random_weights import write_random_checkpoint
 from omnijax.families.whisper.sizes import published_sizes
+from omnijax.listening.transcript import Segment, Transcript
 from tests.checkpoints import DATA
 
 RATE = 16000
@@ -45,6 +47,20 @@ def spoken(index):
     """A sentence of the built-in voice, at 16 kHz. It needs the `real_mimi` fixture."""
     audio = _mimi().decode(load_file(DATA / "demo/expected.safetensors")[f"{index}.frames"])
     return resample(audio, _mimi().sample_rate, RATE)[0]
+
+
+def evenly(samples, text, spans, language):
+    """Stands in for `Listener.align`, and gives each span an equal share of the sound."""
+    yield from ()
+    return list(itertools.pairwise(np.linspace(0, len(samples) / RATE, len(spans) + 1).tolist()))
+
+
+def hearing(text, progress=None):
+    """Stands in for the end of `Transcriber.transcribe`."""
+    heard = Transcript([Segment(f" {text}", 0, 1)], "en", 1)
+    if progress:
+        progress(heard)
+    return heard
 
 
 def silence(seconds):

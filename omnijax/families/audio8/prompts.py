@@ -58,7 +58,9 @@ class Audio8Prompts(PromptBuilder):
     def build(self, text: str, references: SpeakerCodes, options: Options, before: Sequence[Turn] = ()) -> Prompt:
         clips, transcript = clips_of(references), (options.get("ref_text") or "").strip()
         if clips and not transcript:
-            raise InputError("this model clones a clip only with its transcript; give ref_text", "ref_text")
+            raise InputError(
+                "this model clones a clip only with its transcript; give ref_text, or --transcriber", "ref_text"
+            )
         if transcript and not clips:
             raise InputError("ref_text needs exactly one reference clip, not 0", "ref_text")
         voice = [self._plain]

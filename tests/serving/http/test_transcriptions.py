@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import threading
 
 import httpx
@@ -149,5 +150,7 @@ def test_a_worker_speaks_and_transcribes_through_one_engine(tiny, tiny_whisper, 
     with running_server(*flags) as server, httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=60) as http:
         heard = send(http, clip, model="tiny-whisper", response_format="verbose_json").json()
         assert heard == heard | {"text": tiny_ears.transcribe(clip).text, "duration": 1}
-        assert speak(http).status_code == 200 and metric(http, "transcriptions_total") == 1
+        assert server.layout() == (48000, 2)
+        [word] = json.loads(speak(http, word_timestamps=True).headers["X-Word-Timestamps"])
+        assert word["word"] == "Hello." and metric(http, "transcriptions_total") == 1
         assert [model["id"] for model in http.get("/v1/models").json()["data"]] == [tiny.name, "tiny-whisper"]

@@ -6,8 +6,9 @@ from playwright.sync_api import expect
 
 from omnijax.audio.reading import decode_clip
 from tests.helpers import assert_within, eventually
-from tests.serving.playground.support import expect_words, refusing, visit
-from tests.serving.support import body, raw_request, samples, speak, upload
+from tests.listening.support import evenly, hearing
+from tests.serving.playground.support import MARKUP, expect_words, fill_voice, refusing, visit
+from tests.serving.support import OTHER_CLIP, body, raw_request, samples, serving, speak, upload
 
 SPEECH = "/v1/audio/speech"
 
@@ -37,6 +38,33 @@ def test_type_hear_see_replay_and_save(page, client, stop_at, streams):
     want = samples(speak(client, seed=int(page.inner_text("#seed")), max_new_tokens=None, response_format="pcm"))
     assert heard == want.shape[1]
     assert_within(decode_clip(saved.value.path().read_bytes())[0], want, 0)
+
+
+def test_words_are_marked_as_they_are_played_and_a_transcript_is_offered(page, tts, tiny_ears, stop_at, monkeypatch):
+    stop_at(25)
+    monkeypatch.setattr(tts, "transcriber", tiny_ears)
+    monkeypatch.setattr(tiny_ears.listener, "align", evenly)
+    monkeypatch.setattr(tiny_ears, "transcribe", lambda clip, progress, **_: hearing(MARKUP, progress))
+    with serving(tts) as client:
+        visit(page, client)
+        page.evaluate("""() => new MutationObserver((changes) => changes.forEach(({ target }) =>
+            target.className && (seen.words ??= new Set()).add(target.textContent)
+        )).observe(document.getElementById("words"), { attributes: true, subtree: true })""")
+        page.fill("#text", "One <i>two</i>.")
+        page.click("#speak")
+        expect(page.locator("#download")).to_have_text("Download WAV")
+        expect(page.locator("#words")).to_have_text("One <i>two</i>.")
+        page.evaluate("seen.words = new Set()")
+        page.click("#replay")
+        expect(page.locator("#stop")).to_be_disabled()
+        assert sorted(page.evaluate("[...seen.words]")) == ["<i>two</i>.", "One"]
+        expect(page.locator(".spoken")).to_have_count(0)
+
+        fill_voice(page, "anna")
+        page.click("#transcribe")
+        expect(page.locator("#transcript")).to_have_value(MARKUP)
+        fill_voice(page, "anna", OTHER_CLIP)
+        expect(page.locator("#transcript")).to_have_value("")
 
 
 def test_a_long_wait_is_explained_and_stop_hangs_up(page, client, gate, streams):
