@@ -1,6 +1,7 @@
 """Sends speech requests, times their audio and discards it. A library's client would cost more than the server."""
 
 import asyncio
+import base64
 import dataclasses
 import json
 import re
@@ -10,6 +11,7 @@ from typing import Any
 import httptools
 
 from omnijax.bench.clips import FRAME_S, Buffers
+from omnijax.bench.events import Events, decoded_size
 from omnijax.bench.playtime import PLAYTIMES, Playtime
 from omnijax.bench.profiles import Profile
 from omnijax.bench.target import Target
@@ -40,6 +42,7 @@ class Reply:
     resent: bool = False
     error: str | None = None
     frame_s: float = FRAME_S
+    events: Events | None = None  # where the audio is to come as events, with word times
 
     @property
     def audio_s(self) -> float:
@@ -82,6 +85,8 @@ class Client:
         )
         if not job.is_batch and (playtime := PLAYTIMES.get(self._profile.file_format)):
             reply.playtime = playtime()
+        if not job.is_batch and self._profile.fields.get("word_timestamps") is True:
+            reply.events = Events()
         try:
             was_idle = bool(self._connection and self._connection.is_open)
             connection = await self.connect()
@@ -169,6 +174,8 @@ class _Connection(asyncio.BufferedProtocol):
         if (reply := self._reply) and (status := self._parser.get_status_code()) >= 200:
             reply.status = status
             reply.media_type = self._headers.get(b"content-type", b"").decode("latin-1").split(";")[0].lower()
+            if reply.events and reply.media_type == "text/event-stream":
+                reply.media_type = ""  # That of the audio inside is not stated.
             reply.sample_rate = self._integer_header(b"x-sample-rate") or reply.sample_rate
             reply.channels = self._integer_header(b"x-channels") or reply.channels
             if re.fullmatch(rb"0\.0{0,2}[1-9]\d*", frame_s := self._headers.get(b"x-frame-seconds", b"")):
@@ -180,10 +187,16 @@ class _Connection(asyncio.BufferedProtocol):
         if reply.status != 200 or reply.media_type == "application/json":
             self._json_body += body[: _MAX_JSON_BYTES - len(self._json_body)]
             return
-        reply.record_audio(len(body), self._last_read_at)
+        if not reply.events:
+            return self._on_audio(reply, len(body), body)
+        for audio in reply.events.add(body):
+            self._on_audio(reply, decoded_size(audio), base64.b64decode(audio) if reply.playtime else b"")
+
+    def _on_audio(self, reply: Reply, num_bytes: int, data: bytes) -> None:
+        reply.record_audio(num_bytes, self._last_read_at)
         if reply.playtime:
             try:
-                reply.playtime.add(body)
+                reply.playtime.add(data)
             except (ValueError, LookupError):
                 self._fail(f"the reply ({reply.media_type or 'of no type'}) is not in the format asked for")
 

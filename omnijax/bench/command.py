@@ -51,6 +51,7 @@ class BenchSettings:
     fields: dict[str, str] = dataclasses.field(default_factory=dict)
     formats: tuple[str, ...] = ()  # Each run is made in each of these; with none, in the profile's.
     frame_s: float | None = None
+    word_timestamps: bool = False
 
 
 def parse_fields(pairs: list[str]) -> dict[str, str]:
@@ -71,6 +72,7 @@ def benchmark(settings: BenchSettings) -> bool:
         "format_version": FORMAT_VERSION,
         **machine.describe_machine(with_card=target.is_local),
         "profile": settings.profile,
+        "word_timestamps": settings.word_timestamps,
         "url": settings.url and target.url,
         "options": {flag.removeprefix("--").replace("-", "_"): value for flag, value in settings.serve.items()},
         **dict.fromkeys(("start_s", "server_log", "peak_device_memory_gb", "peak_card_memory_gb")),
@@ -110,6 +112,8 @@ def _check(settings: BenchSettings) -> None:
         raise InputError("--profile and --api-key describe a server that is running already; give its --url")
     if settings.url is not None and (flags := [flag for flag in settings.serve if flag != "--model"]):
         raise InputError(f"{flags[0]} sets up the server that the benchmark starts, so it cannot go with --url")
+    if settings.word_timestamps and settings.profile != "omnijax":
+        raise InputError("--word-timestamps asks for events that only omnijax sends; leave --profile out")
     if unknown := [name for name in settings.formats if name not in ("pcm", *PLAYTIMES)]:
         raise InputError(f"--format takes pcm, {', '.join(PLAYTIMES)}, not {unknown[0]!r}")
     if not 0 < settings.timeout_s <= 86400:
@@ -129,9 +133,10 @@ def _profile(settings: BenchSettings) -> Profile:
     """Returns the named profile, with the fields, rate, channels and frame that the options override."""
     profile = profile_named(settings.profile)
     model = {"model": settings.serve["--model"]} if settings.url and "--model" in settings.serve else {}
+    timed = {"word_timestamps": True, "stream_format": "sse"} if settings.word_timestamps else {}
     return dataclasses.replace(
         profile,
-        fields={**profile.fields, **model, **settings.fields},
+        fields={**profile.fields, **model, **timed, **settings.fields},
         sample_rate=settings.sample_rate or profile.sample_rate,
         channels=settings.channels or profile.channels,
         frame_s=settings.frame_s or profile.frame_s,

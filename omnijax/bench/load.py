@@ -189,6 +189,8 @@ class LoadGenerator:
             return f"the reply is {reply.media_type}, not {'audio' if reply.playtime else 'PCM'}; is --profile right?"
         if not reply.audio_s:
             return "the reply holds no audio"
+        if reply.events and reply.events.fault:
+            return reply.events.fault
         missing = _missing_frames(job, reply)
         # Counting with too small a rate would overstate the throughput.
         if job.max_frames and missing <= -job.max_frames:

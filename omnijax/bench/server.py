@@ -31,7 +31,9 @@ class ServerProcess(NamedTuple):
         """Asks the server for its model's own sample rate and channels."""
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as link:
             link.request("GET", "/v1/models")
-            (model,) = json.load(link.getresponse())["data"]
+            model = json.load(link.getresponse())["data"][0]
+        if "sample_rate" not in model:
+            raise OmnijaxError(f"{model['id']} does not speak, and this measures speech; see docs/transcribing.md")
         return model["sample_rate"], model["channels"]
 
     @property

@@ -55,6 +55,10 @@ def bench(
     random_weights: RandomWeights = None,
     workers: Annotated[int | None, typer.Option(min=0, help="As for serve.")] = None,
     encoders: Annotated[int | None, typer.Option(min=0, help="As for serve.")] = None,
+    word_timestamps: Annotated[
+        bool, typer.Option("--word-timestamps", help="Asks for word times in every request, and so for events.")
+    ] = False,
+    transcriber: Annotated[str | None, typer.Option(help="As for serve. Word times imply whisper-base.")] = None,
 ) -> None:
     """Measure a server's throughput and latency under load."""
     from omnijax.bench import command
@@ -64,6 +68,7 @@ def bench(
     flags |= {"--max-streams": str(max_streams) if max_streams else None, "--random-weights": random_weights}
     flags["--workers"] = None if workers is None else str(workers)
     flags["--encoders"] = None if encoders is None else str(encoders)
+    flags["--transcriber"] = transcriber or ("whisper-base" if word_timestamps and url is None else None)
     settings = command.BenchSettings(
         parse_runs(runs, workload, streams, requests),
         serve={flag: value for flag, value in flags.items() if value is not None},
@@ -78,6 +83,7 @@ def bench(
         json_path=json_path,
         fields=command.parse_fields(field or []),
         formats=() if formats is None else tuple(name.strip() for name in formats.split(",")),
+        word_timestamps=word_timestamps,
     )
     if not command.benchmark(settings):
         raise OmnijaxError("some requests failed")
