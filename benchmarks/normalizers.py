@@ -4,6 +4,8 @@ The sentences and their accepted readings are model-labelled. In a reading, (a|b
 Case, spaces, punctuation, British spellings, "oh" for zero and the "and" of "hundred and five" make no difference.
 A sentence in another language must stay as it is. The libraries are told which of English and Chinese a sentence is in,
 and are not given the others. They need: pip install wetext nemo_text_processing num2words cn2an
+
+`--held-out` takes 85 other sentences, written without sight of the rules, and also shows three answers in Markdown.
 """
 
 import argparse
@@ -15,13 +17,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from omnijax.text import markdown
 from omnijax.text.numerals.spelling import spelling_edits
 from omnijax.text.rewriting import Rewritten
 
 Normalizer = Callable[[str], str]
 
-_LINES = Path(__file__).with_name("normalizer_sentences.tsv").read_text("utf-8").splitlines()
-SENTENCES = [(*line.split("\t"), "")[:3] for line in _LINES]
+SENTENCES, HELD_OUT = (
+    [(*line.split("\t"), "")[:3] for line in Path(__file__).with_name(name).read_text("utf-8").splitlines()]
+    for name in ("normalizer_sentences.tsv", "normalizer_held_out.tsv")
+)
+ANSWERS = Path(__file__).with_name("normalizer_answers")
 _ALIKE = {
     r"\b(?:oh|o)\b(?!')": "zero",
     r"(?<=hundred) and|(?<=thousand) and": "",
@@ -48,6 +54,12 @@ def ours(text: str) -> str:
     return spoken.text
 
 
+def our_answer(path: Path) -> str:
+    """Returns a file of Markdown as `normalize` reads it."""
+    markdown.drop_marks(text := Rewritten(path.read_text("utf-8")))
+    return ours(text.text)
+
+
 def normalizer(name: str, language: str) -> Normalizer | None:
     """Returns one library's function for a language, or None if it has none."""
     if name == "omnijax":
@@ -66,9 +78,9 @@ def normalizer(name: str, language: str) -> Normalizer | None:
     return library.Normalizer(input_case="cased", lang=language).normalize
 
 
-def score(read: Normalizer, language: str) -> dict[str, Any]:
+def score(read: Normalizer, language: str, sentences: list[tuple[str, ...]]) -> dict[str, Any]:
     """Returns the count of right readings in one language, the time for each sentence, and the wrong readings."""
-    cases, wrong = [case[1:] for case in SENTENCES if case[0] == language], {}
+    cases, wrong = [case[1:] for case in sentences if case[0] == language], {}
     read(cases[0][0])
     started = time.process_time()
     for text, reading in cases:
@@ -88,13 +100,17 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["omnijax", "wetext", "nemo_text_processing", "num2words", "cn2an"])
+    parser.add_argument("--held-out", action="store_true")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
+    sentences = HELD_OUT if args.held_out else SENTENCES
+    codes = dict.fromkeys(case[0] for case in sentences)
     results = {
-        name: {code: score(read, code) for code in ("en", "zh", "other") if (read := normalizer(name, code))}
+        name: {code: score(read, code, sentences) for code in codes if (read := normalizer(name, code))}
         for name in args.names
     }
-    report({"labels": "model-labelled", "normalizers": results}, args.json)
+    answers = {"answers": {path.name: our_answer(path) for path in sorted(ANSWERS.iterdir())}} if args.held_out else {}
+    report({"labels": "model-labelled", "normalizers": results, **answers}, args.json)
 
 
 if __name__ == "__main__":
