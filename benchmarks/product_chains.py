@@ -70,7 +70,7 @@ class Chain(NamedTuple):
         splits = [count for count in range(1, steps // 2 + 1) if steps % count == 0]
         fewer, more = [n for n in splits if n < usual.splits], [n for n in splits if n > usual.splits]
         changed = [usual._replace(splits=count) for count in fewer[:1] + fewer[-1:] + more[:1]]
-        changed.append(usual._replace(stages=2 * usual.stages))
+        changed += [usual._replace(stages=2 * usual.stages), usual._replace(prefetch=0)]
         changed.append(usual._replace(fuse_norm=self.first.norm_weight is not None and not usual.fuse_norm))
         fitting = (x for x in changed if shared_bytes(rows, self.first, x, gated=self.gated) <= _MOST_SHARED_BYTES)
         return list(dict.fromkeys([usual, *fitting]))

@@ -20,6 +20,7 @@ BLOCK_OUTPUTS, STEP_INPUTS = 64, 128
 _LEAST_ROWS = 16
 _ENOUGH_BLOCKS, _LEAST_STEPS = 96, 4  # A split costs a second kernel, so it must fill the card and have work to do.
 _MOST_NORMED_BYTES, _MOST_SHARED_BYTES = 48 << 10, 112 << 10  # Two blocks then fit on one of Hopper's SMs.
+_PREFETCH_BYTES = 16 << 20  # of each matrix: a third of the L2 cache
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +43,7 @@ class Tuning(NamedTuple):
     splits: int  # thread blocks that share an output's inputs. With more than one, a second kernel adds their sums.
     stages: int  # steps that Hopper's form reads ahead
     fuse_norm: bool  # Every block then normalises the rows for itself. Otherwise `normalise` runs first.
+    prefetch: int = 0  # steps that Hopper's form brings into the L2 cache while the kernel before it still runs
 
 
 def linear(
@@ -86,7 +88,8 @@ def default_tuning(rows: int, weights: LinearWeights, *, gated: bool = False) ->
     possible = [count for count in range(1, max(steps // _LEAST_STEPS, 1) + 1) if steps % count == 0]
     splits = next((count for count in possible if blocks * count >= _ENOUGH_BLOCKS), possible[-1])
     fuse_norm = weights.norm_weight is not None and 2 * rows * inputs // splits <= _MOST_NORMED_BYTES
-    tunings = [Tuning(splits, stages, fuse_norm) for stages in (4, 3, 2)]
+    prefetch = steps // splits * _PREFETCH_BYTES // (outputs * inputs * weights.matrix.dtype.itemsize)
+    tunings = [Tuning(splits, stages, fuse_norm, min(prefetch, steps // splits)) for stages in (4, 3, 2)]
     fitting = (each for each in tunings if shared_bytes(rows, weights, each, gated=gated) <= _MOST_SHARED_BYTES)
     return next(fitting, tunings[-1])
 

@@ -55,9 +55,14 @@ def linear_kernel(
     def matrix_tiles(matrix: Ref, step: jax.Array | int) -> list[Ref]:
         return [matrix.at[own_outputs(half), own_inputs(step)] for half in range(halves)]
 
-    def prefetch(x: Ref, weights: Any, *_: Ref) -> None:
-        for step in range(min(tuning.stages, steps)):
-            for tile in matrix_tiles(weights.matrix, step):
+    def prefetch(x: Ref, weights: Any, layer: Ref, *_: Ref) -> None:
+        # The kernel before may not have written `layer` yet. A wrong guess costs only time, and it is read again.
+        matrix = weights.matrix
+        matrix = matrix if layer is None else matrix.at[jnp.clip(layer[0], 0, matrix.shape[0] - 1)]
+
+        @pl.loop(0, min(tuning.prefetch, steps))
+        def _step(step: jax.Array) -> None:
+            for tile in matrix_tiles(matrix, step):
                 plgpu.async_prefetch(tile)
 
     def multiply(x: Ref, weights: Any, layer: Ref, residual: Ref, out: Ref, *memory: Ref) -> None:
@@ -98,7 +103,7 @@ def linear_kernel(
         multiply,
         "linear",
         hopper=hopper,
-        early=prefetch if layer is None else None,  # Which layer it is may be the previous kernel's result.
+        early=prefetch if tuning.prefetch else None,
         out_type=result if splits == 1 else parts,
         scratch_types=core_type.scratch_types(
             weights.matrix.dtype, halves, rows, min(tuning.stages, steps), steps if normed else None
