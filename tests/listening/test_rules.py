@@ -74,7 +74,9 @@ def test_an_unfinished_segment_is_heard_again_from_its_start(hear):
 
 def test_nothing_is_invented_where_nobody_speaks(hear):
     assert hear([], silence(2))[0].text == ""
-    assert hear([([0, " you", 2], -1.2, 0.9)])[0].segments == []
+    for answer in (([0, " Thank you.", 2], -1.2, 0.9), ([0, " Oh", 2], -0.8, 0.9), ([0, " ...", 2], -0.1, 0)):
+        assert hear([answer])[0].segments == []
+    assert hear([([0, " Thank you.", 2], -0.8, 0.9)])[0].text == "Thank you."
     fading = np.concatenate([SWELLING[:8000], silence(1.5)])
     assert hear([([0, " Hi.", 0.5, 1.2, " Thanks!", 2], -0.2, 0)], fading)[0].text == "Hi."
 

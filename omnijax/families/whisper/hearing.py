@@ -16,9 +16,11 @@ from omnijax.listening.listener import Asked
 from omnijax.listening.loudness import Sound, may_hold_speech
 from omnijax.listening.steps import Steps
 from omnijax.listening.transcript import Segment, Transcript
+from omnijax.listening.words import word_spans
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)  # of the tries after the first
 _MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
+_FEW_TOKENS, _LEAST_LOGPROB_OF_FEW = 5, -0.5  # For noise, Whisper is fairly sure of "You" or "Thank you."
 _FAINTEST = 10 ** (-50 / 10)  # of the power of loud speech, that may still be someone else's
 _LEAD_S, _LEAST_REST_S, _LEAST_PROGRESS_S = 0.5, 0.3, 0.5
 
@@ -42,7 +44,8 @@ class Decoded(NamedTuple):
     @property
     def is_silence(self) -> bool:
         """Tells whether the model thinks that nobody speaks, and has no confident text to show otherwise."""
-        return self.no_speech_prob > _MOST_NO_SPEECH and (self.avg_logprob < _LEAST_LOGPROB or self.loops)
+        least = _LEAST_LOGPROB_OF_FEW if len(self.tokens) <= _FEW_TOKENS else _LEAST_LOGPROB
+        return self.no_speech_prob > _MOST_NO_SPEECH and (self.avg_logprob < least or self.loops)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +140,7 @@ class Hearing:
         start, closed_at, tokens = None, None, list[int]()
 
         def close(end: float) -> None:
-            if (text := self.text_of(tokens)).strip() and (start or 0) < duration:
+            if word_spans(text := self.text_of(tokens)) and (start or 0) < duration:
                 scores = decoded.temperature, decoded.avg_logprob, decoded.compression_ratio, decoded.no_speech_prob
                 segments.append(Segment(text, start or 0, min(end, duration), tokens, (), *scores))
 
