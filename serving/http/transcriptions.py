@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import io
+import logging
 import math
 import threading
 import time
@@ -22,6 +23,8 @@ from omnijax.serving.errors import UnknownModelError, json_response
 from omnijax.serving.http.replies import STREAM_HEADERS, LiveResponse, Outlet, event
 from omnijax.serving.keys import current_key
 from omnijax.serving.pools import ThreadPool
+
+logger = logging.getLogger(__name__)
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
@@ -74,10 +77,11 @@ def add_routes(app: fastapi.FastAPI, service: BaseService) -> None:
         if stream and response_format not in ("json", "text"):
             raise InputError("a stream has only text; leave stream out, or use the response_format json", "stream")
         options: Any = {"language": language, "word_timestamps": "word" in wanted, "prompt": prompt}
+        request_id = request.scope["request_id"]
         clip, file.file = file.file, io.BytesIO()  # FastAPI may close an upload before the reply's work begins.
-        pieces = clips.hear(clip, functools.partial(ears.transcribe, temperature=temperature, **options))
+        pieces = clips.hear(clip, functools.partial(ears.transcribe, temperature=temperature, **options), request_id)
         if stream:
-            return LiveResponse(functools.partial(_send_events, service, pieces, request.scope["request_id"]))
+            return LiveResponse(functools.partial(_send_events, service, pieces, request_id))
         return LiveResponse(functools.partial(_send_whole, ears, pieces, response_format, wanted))
 
 
@@ -88,7 +92,9 @@ class _Clips:
         self._service, self._threads = service, ThreadPool(limits.TRANSCRIPTIONS, "omnijax-transcriptions")
         self._places = threading.Semaphore(limits.TRANSCRIPTIONS)
 
-    async def hear(self, clip: IO[bytes], transcribe: Callable[..., Transcript]) -> AsyncGenerator[Transcript, None]:
+    async def hear(
+        self, clip: IO[bytes], transcribe: Callable[..., Transcript], request_id: str
+    ) -> AsyncGenerator[Transcript, None]:
         """Yields each piece's transcript. Once it is closed, the clip is dropped at the end of a piece."""
         loop, key, started = asyncio.get_running_loop(), current_key.get(), time.monotonic()
         heard, is_closed = asyncio.Queue[Transcript | None](), False
@@ -116,8 +122,9 @@ class _Clips:
                 yield piece
         finally:
             is_closed = True
-        elapsed_s = time.monotonic() - started
-        self._service.monitor.record_transcription(whole.result().duration, elapsed_s, key.name if key else None)
+        audio_s, elapsed_s = whole.result().duration, time.monotonic() - started
+        self._service.monitor.record_transcription(audio_s, elapsed_s, key.name if key else None)
+        logger.info("%s: transcribed %.2f s of audio in %.3f s", request_id, audio_s, elapsed_s)
 
 
 async def _send_whole(
