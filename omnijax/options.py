@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, cast
@@ -49,6 +50,10 @@ class Options(TypedDict, total=False):
     """True speaks numbers, dates, money and units as words, and drops Markdown and emoji. False changes nothing."""
     pronunciations: Mapping[str, str] | None
     """Gives the respelling of each word or phrase that the model says wrongly, such as {"SQL": "sequel"}."""
+    word_timestamps: bool | None
+    """Finds when each word of the text is spoken."""
+    transcriber: str | os.PathLike[str] | None
+    """Names the model that does that, in place of the one that was loaded with the talker."""
     num_codebooks: int | None
     allow_special_tokens: bool | None
     """Lets a spelling such as <|im_end|> in the text become the control token."""
@@ -62,7 +67,7 @@ class Options(TypedDict, total=False):
 
 EVERY_MODELS_OPTIONS = frozenset(
     {"temperature", "top_k", "top_p", "repetition_penalty", "stop_temperature", "greedy", "seed", "max_frames"}
-    | {"ref_mode", "split", "allow_special_tokens", "normalize", "pronunciations"}
+    | {"ref_mode", "split", "allow_special_tokens", "normalize", "pronunciations", "word_timestamps", "transcriber"}
 )
 
 
@@ -112,6 +117,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "split": _one_of("auto", "sentence", "none"),
     "normalize": _FLAG,
     "pronunciations": (lambda x: isinstance(x, Mapping), "a mapping from each word to its respelling"),
+    "word_timestamps": _FLAG,
+    "transcriber": (lambda x: isinstance(x, str | os.PathLike), "an alias, a hub id or a folder"),
     "num_codebooks": (_integer_in(1), "a whole number, 1 or more"),
     "allow_special_tokens": _FLAG,
     "prefix_codes": _CODES,
@@ -122,12 +129,17 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 def checked_options(options: Mapping[str, Any]) -> Options:
     """Returns the options that are not None. Raises `InputError` for an unknown name or an invalid value."""
+    return cast(Options, checked_by(_RULES, options))
+
+
+def checked_by(rules: Mapping[str, tuple[Callable[[Any], bool], str]], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Does what `checked_options` does, given each option's test and the words for what passes it."""
     for name, value in options.items():
-        if name not in _RULES:
-            close = difflib.get_close_matches(name, _RULES, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_RULES)}"
+        if name not in rules:
+            close = difflib.get_close_matches(name, rules, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(rules)}"
             raise InputError(f"unknown option {name}; {hint}", name)
-        accepts, wanted = _RULES[name]
+        accepts, wanted = rules[name]
         if value is not None and not accepts(value):
             raise InputError(f"{name} must be {wanted}, not {described(value)}", name)
-    return cast(Options, {name: value for name, value in options.items() if value is not None})
+    return {name: value for name, value in options.items() if value is not None}

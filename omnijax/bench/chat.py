@@ -64,6 +64,8 @@ class ChatLoad(LoadGenerator):
 
     def _fault(self, job: BenchRequest, reply: Reply) -> str | None:
         reply.frame_s = CODE_S
+        if reply.events and reply.events.fault:
+            return reply.events.fault
         if not reply.audio_s:
             return "the reply holds no audio"
         is_short = self._exact and round(reply.audio_s / CODE_S) != job.max_frames

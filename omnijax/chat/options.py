@@ -1,7 +1,6 @@
 """Defines and checks the options of a reply, which are the same in Python, on the command line and over HTTP."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from omnijax.errors import InputError
-from omnijax.options import described, is_text
+from omnijax.options import checked_by, is_text
 
 MAX_STOPS, MAX_STOP_CHARS = 16, 200
 
@@ -49,15 +47,7 @@ class ChatOptions:
     def updated(self, given: Mapping[str, Any]) -> "ChatOptions":
         """Returns these options with the given values that are not None. Raises `InputError` for a wrong one."""
         given = {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
-        for name, value in given.items():
-            if name not in _RULES:
-                close = difflib.get_close_matches(name, _RULES, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_RULES)}"
-                raise InputError(f"unknown option {name}; {hint}", name)
-            accepts, wanted = _RULES[name]
-            if value is not None and not accepts(value):
-                raise InputError(f"{name} must be {wanted}, not {described(value)}", name)
-        return dataclasses.replace(self, **{name: value for name, value in given.items() if value is not None})
+        return dataclasses.replace(self, **checked_by(_RULES, given))
 
 
 _Rule = tuple[Callable[[Any], bool], str]

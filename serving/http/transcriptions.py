@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import io
+import logging
 import math
 import threading
 import time
@@ -22,6 +23,8 @@ from omnijax.serving.errors import UnknownModelError, json_response
 from omnijax.serving.http.replies import STREAM_HEADERS, LiveResponse, Outlet, event
 from omnijax.serving.keys import current_key
 from omnijax.serving.pools import ThreadPool
+
+logger = logging.getLogger(__name__)
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
@@ -42,13 +45,6 @@ def model_names(service: BaseService) -> tuple[str, ...]:
         return ()
     aliases = (name for pair in ALIASES.items() if ears.name in pair for name in pair)
     return ears.name, *aliases, *_OPENAI_MODELS, *(service.names if ears is service.model else ())
-
-
-def transcriber_of(service: BaseService, field: str) -> Transcriber:
-    """Returns the transcriber, or raises an error about the `field` that needs one."""
-    if service.transcriber is None:
-        raise InputError(f"{service.model.name} cannot listen; start the server with --transcriber whisper-base", field)
-    return service.transcriber
 
 
 def add_routes(app: fastapi.FastAPI, service: BaseService) -> None:
@@ -73,7 +69,7 @@ def add_routes(app: fastapi.FastAPI, service: BaseService) -> None:
         verbose_json has the times of segments, or of whatever timestamp_granularities[] lists. With `stream`, the reply
         is a transcript.text.delta for each piece of up to 30 s, and then transcript.text.done.
         """
-        ears, wanted = transcriber_of(service, "model"), granularities or timestamp_granularities or ["segment"]
+        ears, wanted = service.require_transcriber("model"), granularities or timestamp_granularities or ["segment"]
         if model and model not in model_names(service):
             raise UnknownModelError(f"there is no transcriber {model!r:.100} here; use {ears.name!r}", "model")
         if "word" in wanted and response_format in ("json", "text"):
@@ -81,10 +77,11 @@ def add_routes(app: fastapi.FastAPI, service: BaseService) -> None:
         if stream and response_format not in ("json", "text"):
             raise InputError("a stream has only text; leave stream out, or use the response_format json", "stream")
         options: Any = {"language": language, "word_timestamps": "word" in wanted, "prompt": prompt}
+        request_id = request.scope["request_id"]
         clip, file.file = file.file, io.BytesIO()  # FastAPI may close an upload before the reply's work begins.
-        pieces = clips.hear(clip, functools.partial(ears.transcribe, temperature=temperature, **options))
+        pieces = clips.hear(clip, functools.partial(ears.transcribe, temperature=temperature, **options), request_id)
         if stream:
-            return LiveResponse(functools.partial(_send_events, service, pieces, request.scope["request_id"]))
+            return LiveResponse(functools.partial(_send_events, service, pieces, request_id))
         return LiveResponse(functools.partial(_send_whole, ears, pieces, response_format, wanted))
 
 
@@ -95,7 +92,9 @@ class _Clips:
         self._service, self._threads = service, ThreadPool(limits.TRANSCRIPTIONS, "omnijax-transcriptions")
         self._places = threading.Semaphore(limits.TRANSCRIPTIONS)
 
-    async def hear(self, clip: IO[bytes], transcribe: Callable[..., Transcript]) -> AsyncGenerator[Transcript, None]:
+    async def hear(
+        self, clip: IO[bytes], transcribe: Callable[..., Transcript], request_id: str
+    ) -> AsyncGenerator[Transcript, None]:
         """Yields each piece's transcript. Once it is closed, the clip is dropped at the end of a piece."""
         loop, key, started = asyncio.get_running_loop(), current_key.get(), time.monotonic()
         heard, is_closed = asyncio.Queue[Transcript | None](), False
@@ -123,8 +122,9 @@ class _Clips:
                 yield piece
         finally:
             is_closed = True
-        elapsed_s = time.monotonic() - started
-        self._service.monitor.record_transcription(whole.result().duration, elapsed_s, key.name if key else None)
+        audio_s, elapsed_s = whole.result().duration, time.monotonic() - started
+        self._service.monitor.record_transcription(audio_s, elapsed_s, key.name if key else None)
+        logger.info("%s: transcribed %.2f s of audio in %.3f s", request_id, audio_s, elapsed_s)
 
 
 async def _send_whole(

@@ -128,6 +128,7 @@ class RealtimeSession(EventSession):
                 "sample_rate": (output.format or Format()).rate,
                 "response_format": (output.format or Format()).file_format,
                 "normalize": settings.normalize,
+                "word_timestamps": False,  # This API has no place for them.
                 "pronunciations": settings.pronunciations,
                 "channels": 1,
                 "voice": output.voice,
