@@ -124,7 +124,7 @@ def transcriber_beside(
 
 def _transcriber_loader(dtype: DTypeLike) -> Callable[[Source], Transcriber]:
     """Returns a function that loads each transcriber once, whichever threads ask for it."""
-    lock, load_once = threading.Lock(), functools.cache(lambda model: _transcriber_beside(model, dtype, False))
+    lock, load_once = threading.Lock(), functools.cache(lambda model: transcriber_beside(model, dtype, False))
 
     def locked(model: Source) -> Transcriber:
         with lock:
