@@ -25,7 +25,7 @@ class ChatEvents(Events):
     def fault(self) -> str | None:
         return self._error or (None if self.is_done else "the reply lacks its last event")
 
-    def _audio_of(self, chunk: dict) -> list[str]:
+    def _audio_of(self, chunk: dict) -> list[str | None]:
         if "error" in chunk:
             self._error = f"the stream failed: {chunk['error']['message']}"
             return []
