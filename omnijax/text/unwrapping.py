@@ -11,11 +11,12 @@ _FIRST_WORD = re.compile(rf"{_CJK}|\S*")
 _FIRST_LETTER = re.compile(r"\W*(\w?)")
 _STOP = re.compile(r"[.!?…।؟۔][\"'”’»)*_]*(?!\S)|[。！？．]")
 _ENDS_WITH_STOP = re.compile(r"[.!?…।؟۔。！？．][\"'”’»)*_）」』]{0,4}\Z")
-_GOES_ON = re.compile(r"(?:[,，、،\xad]|\w-| (?:a|an|the|of|and|or))\Z")
+_GOES_ON = re.compile(r"(?:[,，、،\xad]|\w-| (?:a|an|the|of|and|or)|\b(?:Mrs?|Ms|Prof)\.)\Z")
+_MAY_GO_ON = re.compile(r"\b(?:Dr|St|Mt|[A-Z])\.\Z")  # These also end an address, or "plan B."
 
 _FENCE = re.compile(r"```++(?!.*`)|~~~+")
 _TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-:|+ ]++")
-_ALONE = re.compile(r"#{1,6} .*|[-=*_~ ]{3,}")  # a heading or a rule
+_ALONE = re.compile(r"#{1,6} .*|\*\*[^*]+\*\*|[-=*_~ ]{3,}")  # a heading or a rule
 _ITEM = re.compile(r"[-*+–—] |[•·◦▪●・]|\(?(?:\d{1,3}|[a-z])[.)] |\d{1,3}[、）]|\[\^\w+\]:")
 
 _FULL = 0.85  # of the longest line nearby. Some programs wrap early to even the margin out.
@@ -78,7 +79,8 @@ def _wraps(lines: list[str]) -> list[bool]:
     full = [_is_full(widths, i, lines[i + 1]) for i in breaks]
     stopped = [bool(_ENDS_WITH_STOP.search(line[-5:])) for line in lines]
     initials = [_FIRST_LETTER.findall(line[:10])[0] for line in lines]
-    wide = [full[i] and widths[i] >= _NARROWEST for i in breaks]
+    is_column = _is_narrow_column(full, initials, ends_with_stop=stopped[-1])
+    wide = [full[i] and (is_column or widths[i] >= _NARROWEST) for i in breaks]
     has_stop = [bool(_STOP.search(line)) or line.endswith((":", "：")) for line in lines]
     runs_on = any(wide[i] and not stopped[i] and (has_stop[i + 1] or not initials[i + 1].isupper()) for i in breaks)
     is_list = sum(bool(_ITEM.match(line)) for line in lines) > 1
@@ -91,7 +93,7 @@ def _wraps(lines: list[str]) -> list[bool]:
             continue
         if _ITEM.match(following):  # Wrapping may bring a lone dash or number to the start of a line.
             wraps[i] = wide[i] and not (is_list or stopped[i] or line.endswith(":"))
-        elif _GOES_ON.search(line[-5:]):
+        elif _GOES_ON.search(line[-6:]) or (full[i] and comes_to_stop and _MAY_GO_ON.search(line[-4:])):
             wraps[i] = True
         elif stopped[i]:
             wraps[i] = comes_to_stop and (initial.islower() or (full[i] and (runs_on or widths[i] <= _WIDEST)))
@@ -100,6 +102,12 @@ def _wraps(lines: list[str]) -> list[bool]:
         else:
             wraps[i] = wide[i] or (comes_to_stop and (full[i] or initial.islower()))
     return wraps
+
+
+def _is_narrow_column(full: list[bool], initials: list[str], *, ends_with_stop: bool) -> bool:
+    """Tells prose with a narrow margin from a list: nearly all its lines are full, and many start in mid-sentence."""
+    is_even = len(full) > 2 and sum(full) >= _FULL * len(full)
+    return is_even and ends_with_stop and 4 * sum(map(str.islower, initials)) >= len(full)
 
 
 def _is_full(widths: list[int], index: int, following: str) -> bool:

@@ -22,6 +22,7 @@ LISTS = [
     ["Packing for the hills", "We leave before sunrise, so get these ready tonight:", "Walking boots", "A warm coat"],
     ["Buy these:", "milk", "eggs", "brown bread", "Then come home."],
     ["Shopping list", "Buy milk."],
+    ["**Step 1: Find the monthly rate of the loan**", "6.5% over 12 is 0.54%."],
     ["Walking boots and thick wool socks", "A warm coat and a woollen hat too", "Two bottles of water and a flask"],
     ["# Plan", "- walk to the station", "- take the train.", "1. Pay", "2) Go", "• rest", "---", "The end."],
     ["周末安排", "我们明天早上七点在车站见面。", "登山鞋", "一件外套", "两瓶水"],
@@ -36,6 +37,15 @@ def test_a_wrapped_paragraph_is_the_same_at_any_margin(text):
         if margin > 50 and all(line[-1] in ".。”" for line in lines):
             continue  # These could as well be paragraphs.
         assert unwrapped("\n".join(lines)) == text, margin
+
+
+def test_titles_and_initials_stay_with_their_names_at_any_margin():
+    text = (
+        "It was late when Mr. Brown came home from the office in St. Louis. He had met Dr. Lee and Mrs. Gray at the "
+        "station, and J. R. Smith was there too. They talked until Monday about New York and Paris."
+    )
+    assert [margin for margin in range(16, 140) if unwrapped(textwrap.fill(text, margin)) != text] == []
+    assert unwrapped("We met Mr.\nBrown.") == "We met Mr. Brown."
 
 
 @pytest.mark.parametrize("lines", LISTS, ids=lambda lines: lines[0])
