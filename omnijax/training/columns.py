@@ -36,7 +36,7 @@ class Columns(NamedTuple):
     """Says how a table is read."""
 
     delimiter: str
-    header: Row  # line 0 and no cells, if there is none
+    header: Row  # If there is none: the last line of the title or 0, and no cells.
     names: list[str]  # the key of each column, or "" for one that is left out
 
 
@@ -59,7 +59,23 @@ def find_columns(lines: list[str], path: Path) -> Columns:
     if first_record and _is_header(rows[first_record - 1][1], above_a_clip=any(has_clip)):
         header, records = rows[first_record - 1], [cells for _, cells in rows[first_record:]]
         return Columns(delimiter, header, _completed_names(header, records, path))
-    return Columns(delimiter, (0, []), _guessed_names([cells for _, cells in rows], delimiter, path))
+    title = _title_end(tables[delimiter], lines, path) if any(has_clip) else 0
+    records = [cells for number, cells in rows if number > title]
+    return Columns(delimiter, (title, []), _guessed_names(records, delimiter, path))
+
+
+def _title_end(rows: list[Row], lines: list[str], path: Path) -> int:
+    """Returns the last line of the title of a table with no header, or 0.
+
+    A title names no clip. Unlike a record whose clip is missing, it is one cell or has a blank line under it.
+    """
+    end = 0
+    for number, cells in rows[:LINES_ABOVE_A_HEADER]:
+        stands_apart = not "".join(lines[number : number + 1]).strip(DELIMITERS + " ") and not _STOP.search(cells[-1])
+        if any(names_clip(cell, path.parent) for cell in cells) or not (sum(map(bool, cells)) == 1 or stands_apart):
+            break
+        logger.info("%s, line %d names no clip, so it is skipped as a title", path, end := number)
+    return end
 
 
 def _is_header(cells: list[str], *, above_a_clip: bool) -> bool:

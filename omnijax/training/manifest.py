@@ -3,17 +3,19 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omnijax.errors import InputError
-from omnijax.text.tables import column_name, read_lines, table_rows
+from omnijax.text.tables import LINES_ABOVE_A_HEADER, column_name, read_lines, table_rows
 from omnijax.training.columns import SYNONYMS, find_columns
 from omnijax.training.text_files import CLIP_SUFFIXES
 
 _TRANSCRIPT_SUFFIXES = (".txt", ".normalized.txt", ".lab")
 _MANIFEST_NAMES = ("metadata.jsonl", "metadata.csv")
+_JSON_START = re.compile(r'\s*(?:\[?\s*\{\s*"|\[\s*$)')
 _ONE_OBJECT = "each line must be one JSON object"
 
 _Record = dict[str, Any] | InputError
@@ -40,12 +42,23 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Entry]:
         yield from read_manifest(listed, encoding) if listed else _folder_entries(path, encoding)
         return
     lines = read_lines(path, encoding)
+    lines = _without_json_title(lines)
     first = next((line.strip() for line in lines if line.strip()), "")
     is_json = first.startswith(("{", "[{")) or first == "[" or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     for place, record in _json_records(lines) if is_json else _table_records(lines, path):
         yield Entry(
             f"{path}, {place}", path.parent, _with_standard_keys(record) if isinstance(record, dict) else record
         )
+
+
+def _without_json_title(lines: list[str]) -> list[str]:
+    """Returns the lines with blank ones in place of a title that stands above records in JSON."""
+    for index, line in enumerate(lines[: LINES_ABOVE_A_HEADER + 1]):
+        if _JSON_START.match(line):
+            return [""] * index + lines[index:]
+        if re.search(r'[{}|\t]|":', line):  # It is a row of a table, or a damaged record.
+            break
+    return lines
 
 
 def _folder_entries(folder: Path, encoding: str | None) -> Iterator[Entry]:

@@ -43,6 +43,18 @@ def test_every_form_gives_the_same_records(form, tmp_path):
         assert read(tmp_path / "list.txt") == RECORDS
 
 
+@pytest.mark.parametrize("title", ["My clips\n", "Clips, March 2024\n\n", "My clips\nRead by Ann.\n"])
+@pytest.mark.parametrize("form", ["jsonl", "a JSON list", "commas", "bars", "a speaker column"])
+def test_a_title_is_skipped(title, form, tmp_path):
+    (tmp_path / "list.txt").write_text(title + FORMS[form], "utf-8")
+    assert read(tmp_path / "list.txt") == RECORDS
+
+
+def test_a_first_record_whose_clip_is_missing_is_no_title(tmp_path):
+    (tmp_path / "list.txt").write_text("lost|Is it there?\n\n" + FORMS["bars"], "utf-8")
+    assert read(tmp_path / "list.txt") == [{"audio": "lost", "text": "Is it there?"}, *RECORDS]
+
+
 @given(st.lists(st.text('ab é,;|"\n\t', min_size=1).map(str.strip).filter(bool), max_size=4), st.sampled_from(",;"))
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, texts, delimiter):
     texts = ["\n".join(line.strip() for line in text.split("\n")) for text in texts]
