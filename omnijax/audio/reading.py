@@ -3,6 +3,8 @@
 import contextlib
 import contextvars
 import io
+import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -24,6 +26,7 @@ before_long_clip = contextvars.ContextVar[Callable[[], None] | None]("before_lon
 _SHORT_CLIP_SECONDS, _SHORT_CLIP_SAMPLES = 30, 3_000_000
 _SILENT_PEAK = 10 ** (-60 / 20)
 _MAX_PARTS = 1000  # of a clip whose rate or channels change
+_OGG_PAGE = re.compile(rb"OggS\0(?P<first>\x02\0{8})?")
 
 # Plain containers only. A playlist could make FFmpeg open other files or addresses.
 _CONTAINERS = ",".join(
@@ -50,8 +53,9 @@ def decode_clip(data: bytes) -> tuple[np.ndarray, int]:
     """
     if not data:
         raise InputError("the reference audio is empty", "ref_audio")
-    with opened_clip(io.BytesIO(normalize_header(data))) as (frames, _):
-        return _joined(_parts(frames))
+    first, *later = _ogg_links(data) if data.startswith(b"OggS") else [normalize_header(data)]
+    with opened_clip(io.BytesIO(first)) as (frames, _):
+        return _joined(_parts(itertools.chain(frames, *map(_frames_of, later))))
 
 
 @contextlib.contextmanager
@@ -108,6 +112,23 @@ def prepare_reference(audio: np.ndarray, rate: int, target_rate: int, channels: 
         decibels = 10 * np.log10(np.mean(np.square(audio, dtype=np.float64)) + 1e-9)
         audio = audio * np.float32(10 ** (np.clip(-20 - decibels, -3, 3) / 20))
     return audio
+
+
+def _ogg_links(data: bytes) -> list[bytes]:
+    """Cuts Ogg files that were joined end to end apart again, since FFmpeg stops where their channels change."""
+    starts, was_first = [0], True
+    for page in _OGG_PAGE.finditer(data):  # A file with several streams begins with a first page for each.
+        if page["first"] and not was_first:
+            starts.append(page.start())
+        if len(starts) > _MAX_PARTS:
+            raise InputError(f"the reference is joined from over {_MAX_PARTS} files; save it as one", "ref_audio")
+        was_first = bool(page["first"])
+    return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]
+
+
+def _frames_of(data: bytes) -> Iterator[Any]:
+    with opened_clip(io.BytesIO(data)) as (frames, _):
+        yield from frames
 
 
 def _parts(frames: Iterator[Any]) -> list[_Part]:

@@ -36,6 +36,13 @@ def test_parts_of_other_rates_and_channels_keep_their_length_and_pitch(kind, oth
     assert [pitch(half, rate) for half in np.array_split(audio, 2, axis=1)] == pytest.approx([440, 440], abs=3)
 
 
+@pytest.mark.parametrize("layouts", [("mono", "stereo"), ("stereo", "mono"), ("mono", "mono")])
+def test_ogg_files_may_be_joined_too(layouts):
+    audio, rate = decode_clip(b"".join(encoded("ogg", "libopus", 48000, layout) for layout in layouts))
+    assert audio.shape == (1 + ("stereo" in layouts), 2 * rate)
+    assert [pitch(half, rate) for half in np.array_split(audio, 2, axis=1)] == pytest.approx([440, 440], abs=3)
+
+
 def test_the_limit_counts_every_part_at_its_own_rate(monkeypatch):
     monkeypatch.setattr("omnijax.audio.reading.MAX_CLIP_SECONDS", 3)
     low, high = encoded("mp3", "mp3", 8000, "mono", 2), encoded("mp3", "mp3", 48000, "mono")
