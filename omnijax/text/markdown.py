@@ -18,8 +18,10 @@ _PICTURE = (
     "[\U0001f000-\U0001faff\u2600-\u266c\u2670-\u27bf\u2b05-\u2b07\u2b1b\u2b1c\u2b50\u2b55\u231a\u231b\u2328"
     "\u23cf-\u23fa\u25aa\u25ab\u25b6\u25c0\u25fb-\u25fe\u2934\u2935]|[\u2139-\u21aa\u24c2\u3030\u303d\u3297\u3299]\ufe0f"
 )
+# One star after a number is a rating.
 _EMOJI = re.compile(
-    rf" ?(?:(?:{_PICTURE})[\ufe0e\ufe0f\u200d\U000e0020-\U000e007f]* ?)+|[\ufe0f\u20e3™®]+|(?<!\S)[:;]-?[)(DP](?!\S)"
+    rf" ?(?!(?<=\d)[★⭐](?![★⭐]))(?:(?:{_PICTURE})[\ufe0e\ufe0f\u200d\U000e0020-\U000e007f]* ?)+"
+    r"|[\ufe0f\u20e3™®]+|(?<!\S)[:;]-?[)(DP](?!\S)"
 )
 _TARGET = r"\((?:[^()\s]|\([^()\s]{0,200}\)){0,2000}(?: \"[^\"\n]{0,200}\")?\)"
 _LINK = re.compile(rf"!?\[((?:[^\[\]]|\[[^\[\]]{{0,200}}\]){{0,1000}})\]{_TARGET}")
@@ -32,6 +34,14 @@ _UNSPOKEN = re.compile(
     rf"|(?<=[a-z.,;!?”])\[\d{{1,3}}\](?=[\s.,\[]|\Z)|(?<=\w)\]{_TARGET}",
     re.DOTALL,
 )
+_TEX_SIGNS = {"times": "×", "cdot": "×", "div": "÷", "approx": "≈", "pm": "±", "neq": "≠", "rightarrow": "→"}
+_TEX_SIGNS |= {"le": "≤", "leq": "≤", "ge": "≥", "geq": "≥"}
+_TEX = re.compile(
+    r"\\[(\[] ?| ?\\[)\]]|(?m:^\$\$(?!\$)|(?<![$\s])\$\$$)|\\(?=%)|\\(?:left|right)(?=[()\[\]|])"
+    rf"|\\(?P<sign>{'|'.join(_TEX_SIGNS)})(?![A-Za-z_\\])"
+)
+_TEX_WORDS = re.compile(r"\\(?:text|textbf|mathrm|mathbf|boxed)\{(?:(?<= \\text\{) )?([^{}]{0,200})\}")
+_TEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]{1,200})\}\{([^{}]{1,200})\}")
 _ENTITY = re.compile(r"&(?:[a-z]{2,8}|#\d{2,4});")
 _EMPTY_LINE = re.compile(r"[-=*_|:+~ \t]*|[ \t]*\[[^\]]{1,100}\]: +(?:https?://|[/#<]).*")
 _LINE_MARKS = re.compile(r"[ \t]*(?:>(?!\d)[ \t]?)*[ \t]*(#{1,6}[ \t]+|[-*+•◦‣][ \t]+(?:\[[ xX]\] )?|\|[ \t]*)?")
@@ -91,6 +101,9 @@ def drop_marks(text: Rewritten) -> None:
         text.sub(r".*\n|.+", lambda line: blocks.add(line[0]) + ("" if line[0][-1] == "\n" else blocks.flush()))
     for link in (_LINK, _LINK, _NAMED_LINK, _AUTOLINK):  # A link may hold an image.
         text.unwrap(link)
+    text.unwrap(_TEX_WORDS)
+    text.sub(_TEX_FRACTION, _fraction)
+    text.sub(_TEX, lambda match: _TEX_SIGNS.get(match["sign"], ""))
     text.sub(_HTML_BREAK, "\n\n")
     text.sub(_UNSPOKEN, "")
     text.sub(_EMOJI, _gap)
@@ -99,6 +112,10 @@ def drop_marks(text: Rewritten) -> None:
     text.sub(_ENTITY, lambda match: html.unescape(match[0]))
     text.edit(_stops(text.text))
     text.strip()
+
+
+def _fraction(match: re.Match[str]) -> str:
+    return ("/" if (match[1] + match[2]).isdecimal() else " ÷ ").join(match.groups())
 
 
 def _gap(match: re.Match[str]) -> str:

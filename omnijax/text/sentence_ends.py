@@ -9,7 +9,7 @@ from omnijax.text.scripts import THAI
 
 BEFORE_A_NUMBER = (
     r"(?i:\b(?:vols?|ch|chap|chs|sec|sect|para|art|eqs?|figs?|tab|ed|pt|pp?|nos?|nr|op|vv?|approx|ca?|est|tel|ext|apt|"
-    r"ste|rm|ref|rev|ver|max|min|avg|bd|kap|abb|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec))"
+    r"ste|rm|rs|ref|rev|ver|max|min|avg|bd|kap|abb|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec))"
 )
 """Matches the abbreviations whose full stop ends no sentence if a number follows."""
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from benchmarks.normalizers import SENTENCES, is_right, ours
+from benchmarks.normalizers import HELD_OUT, SENTENCES, is_right, ours
 from omnijax.errors import InputError
 from omnijax.families.moss_delay import cleaning
 from omnijax.families.moss_nano.cleaning import clean
@@ -50,7 +50,40 @@ def live(parts, **options):
 
 
 def test_numbers_are_read_as_people_read_them_and_other_languages_are_left():
-    assert [ours(text) for _, text, reading in SENTENCES if not is_right(text, reading, ours(text))] == []
+    assert [ours(text) for _, text, reading in SENTENCES + HELD_OUT if not is_right(text, reading, ours(text))] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "want"),
+    [
+        ("Simmer 20 mins.", "Simmer twenty minutes."),
+        ("Meet at 5 for dinner.", "Meet at five for dinner."),
+        ("Take 5kg-10kg or 5k-9k.", "Take five kilograms to ten kilograms or five thousand to nine thousand."),
+        ("Move 5 cm -2 cm.", "Move five centimeters minus two centimeters."),
+        ("Come Jan 5-Feb 10 or Oct-Dec.", "Come January fifth to February tenth or October to December."),
+        ("It took 2d 4h, not 5m 30s.", "It took two days four hours, not five minutes thirty seconds."),
+        ("It is Rs 1,00,000 or 9,50 €.", "It is one hundred thousand rupees or nine euros and fifty cents."),
+        ("He is 5'10 with a 27\" screen.", "He is five feet ten inches with a twenty-seven inch screen."),
+        ('She said "I have 27" and left.', 'She said "I have twenty-seven" and left.'),
+        ("An RTX 4090 gave error 404.", "An RTX forty ninety gave error four oh four."),
+        (
+            "In the US 250 died, and 911 cars burnt.",
+            "In the US two hundred fifty died, and nine hundred eleven cars burnt.",
+        ),
+        ("A 4★ inn ⭐ with 2 → 3 beds.", "A four star inn with two to three beds."),
+        (r"So \( n = 3 \times \frac{1}{2} \text{ cups} \).", "So n equals three times one half cups."),
+        (r"Open C:\tools\left_over now.", r"Open C:\tools\left_over now."),
+        ("周一-周五9点-18点，增长-3%。", "周一到周五九点到十八点，增长负百分之三。"),
+        ("5元/kg，100+人，1080P。", "五元每千克，一百多人，一零八零P。"),
+    ],
+)
+def test_ranges_rates_and_other_shorthand(text, want):
+    assert said(text, normalize=True) == [want]
+
+
+def test_names_do_not_make_a_sentence_foreign():
+    text = "Here is the plan for the first day. Tram 28 to Castelo de São Jorge. Tengo 25 años."
+    assert said(text, normalize=True)[1:] == ["Tram twenty-eight to Castelo de São Jorge.", "Tengo 25 años."]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ _CURRENCIES = table("¥ ￥ RMB CNY=元; $ ＄ US$ USD=美元; HK$ HKD=港元; �
 _UNITS = table(
     "°C ℃=摄氏度; °F ℉=华氏度; °=度; km=公里; m=米; cm=厘米; mm=毫米; nm=纳米; kg=千克; g=克; mg=毫克; t=吨; L=升;"
     "ml mL=毫升; m² m2 ㎡=平方米; km²=平方公里; cm²=平方厘米; m³=立方米; h=小时; min=分钟; s=秒; ms=毫秒; Hz=赫兹;"
-    "kHz=千赫; MHz=兆赫; GHz=吉赫; W=瓦; kW=千瓦; kWh=千瓦时; V=伏; mAh=毫安时; dB=分贝; kcal=千卡"
+    "kHz=千赫; MHz=兆赫; GHz=吉赫; W=瓦; kW=千瓦; kWh=千瓦时; V=伏; mAh=毫安时; dB=分贝; kcal=千卡; ★ ⭐=星"
 )
 _SIGNS = table("+ ＋=加; - −=减; × * x=乘; ÷ /=除以; = ＝=等于; >=大于; <=小于; ≥=大于等于; ≤=小于等于; ≈=约等于")
 _ADDRESS_MARKS = table(".=点; @=艾特; /=斜杠; -=杠; _=下划线; :=冒号")
@@ -31,6 +31,7 @@ _MEASURE_WORDS = (
 )
 _SIGNED = rf"(?:(?<![\dA-Za-z)%℃-])[-−])?{NUMBER}"
 _TO = r" ?[-–—~～] ?"
+_OF_A_YEAR = r"年(?:\d|出生|生[的人]|[毕畢][业業]|入[学學职職]|的(?!\w))"
 _CLOCK = r"(?:2[0-4]|[01]?\d):[0-5]\d(?::[0-5]\d)?"
 
 
@@ -84,12 +85,20 @@ def _item(match: Match[str]) -> str | None:
     return f"{_number(match[1])}、" if match.start() == 0 or follows(match, r"\n[ \t]*") else None
 
 
+@RULES.rule(r"[-–—~～](?= ?[\d周星])")
+def _between_units(match: Match[str]) -> str | None:
+    """Reads the dash of "1日-7日", which the same unit on both sides tells from a minus."""
+    unit = re.search(r"\d ?([^\W\d]{1,3}) ?\Z", match.string[max(match.start() - 6, 0) : match.start()])
+    is_range = unit and precedes(match, rf" ?(?:\d+[年月]){{0,2}}[\d.,]+ ?{unit[1]}")
+    return "到" if is_range or (follows(match, r"(?:周|星期)\w") and precedes(match, "周|星期")) else None
+
+
 @RULES.rule(r"((?:1\d|20)\d\d)([-/.])(1[0-2]|0?[1-9])\2(3[01]|[12]\d|0?[1-9])(?!\d)[日号]?")
 def _date(match: Match[str]) -> str:
     return f"{_digits(match[1])}年{_plain(match[3])}月{_plain(match[4])}日"
 
 
-@RULES.rule(rf"(?:(\d{{4}}){_TO})?(\d{{4}}|0\d|[89]\d(?=年\d))(?= ?(?:年|[届屆级]|赛季|学年|财年))")
+@RULES.rule(rf"(?:(\d{{4}}){_TO})?(\d{{4}}|0\d|[6-9]\d(?={_OF_A_YEAR}))(?= ?(?:年|[届屆级]|赛季|学年|财年))")
 def _year(match: Match[str]) -> str | None:
     is_duration = int(match[2]) > 2200 or (match[2].endswith("00") and precedes(match, "年(?:的?[历歷]史|前|之久|多)"))
     return None if is_duration else "到".join(_digits(year) for year in match.groups() if year)
@@ -119,7 +128,8 @@ def _code(match: Match[str]) -> str | None:
     is_code = is_code or (match[0] in ("110", "119", "120") and follows(match, "打"))
     if is_room or (is_code and not re.match(_MEASURE_WORDS, _after(match))):
         return _digits(match[0], "幺")
-    return _digits(match[0]) if follows(match, "[A-Za-z]") or (len(match[0]) > 9 and match[0][-3:] != "000") else None
+    is_name = follows(match, "[A-Za-z]") or precedes(match, "[Pp](?![A-Za-z])")
+    return _digits(match[0]) if is_name or (len(match[0]) > 9 and match[0][-3:] != "000") else None
 
 
 def _clock(time: str) -> str:
@@ -152,7 +162,15 @@ def _percent(match: Match[str]) -> str:
 @RULES.rule(rf"(?:({_SIGNED})(?:℃|°C)?{_TO})?({_SIGNED}) ?({any_of(_UNITS)})(?:/({any_of(_UNITS)}))?(?![A-Za-z\d])")
 def _measure(match: Match[str]) -> str:
     unit = _UNITS[match[3]]
+    if unit.endswith("度") and match[1] and match[1][0] in "-−" and match[2][0] not in "-−":
+        return f"{_number(match[1], unit)}{unit}到{_number(match[2], unit)}{unit}"  # Or both would be below zero.
     return f"{f'每{_UNITS[match[4]]}' if match[4] else ''}{_range(match[1], match[2], unit)}{unit}"
+
+
+@RULES.rule(rf"({NUMBER})w(?![A-Za-z\d])")
+def _ten_thousands(match: Match[str]) -> str:
+    is_power = follows(match, "功率[是为]?") or precedes(match, "的?(?:快充|充电|功率|灯)")
+    return f"{_number(match[1], '万')}{'瓦' if is_power else '万'}"
 
 
 @RULES.rule(r"(\d{1,4})/(\d{1,4})(?![\d/]| ?=)")
@@ -172,9 +190,15 @@ def _between(match: Match[str]) -> str:
     return _SIGNS.get(match[0], "比")
 
 
-@RULES.rule(r"(?<=[元块克斤米里])/(?=[\u4e00-\u9fff])")
-def _per(match: Match[str]) -> str:
-    return "每"
+@RULES.rule(rf"/(?:(?=[\u4e00-\u9fff])|({any_of(_UNITS)})(?![A-Za-z]))")
+def _per(match: Match[str]) -> str | None:
+    is_rate = follows(match, rf"[元块克斤米里]|{any_of(_CURRENCIES)} ?[\d.,]+")
+    return f"每{_UNITS.get(match[1], '')}" if is_rate else None
+
+
+@RULES.rule(r"(?<=[\dA-Za-z万])\+")
+def _plus(match: Match[str]) -> str | None:
+    return "加" if precedes(match, r"[\dA-Za-z]") else "多" if follows(match, r"(?:0|\d[万kw])") else None
 
 
 @RULES.rule(_SIGNED)

@@ -19,12 +19,13 @@ _YEAR = r"(?:1\d|20)\d\d"
 _HALF_DAY = r"(?i:[ap]\.m\b\.?|[ap]m\b)"
 _CLOCK = r"(?:2[0-4]|[01]?\d)(?:[:.][0-5]\d(?::[0-5]\d)?)?"
 _CURRENCY, _UNIT = any_of(say.CURRENCIES), any_of(say.UNITS)
-_SCALE = r"(?: ?(?:thousand|million|billion|trillion|bn|mn|tn)|MM|[kKmMbBT])\b"
+_SCALE = r"(?: ?(?:thousand|million|billion|trillion|lakh|crore|bn|mn|tn)|MM|[kKmMbBT])\b"
 _PER = rf"(?:/(?P<per>{_UNIT}|[a-z]{{3,12}})\b)?"
 _ROMAN = r"(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})\b"
 _STREET = any_of({*say.STREETS, *say.STREETS.values()})
 _COMPASS = any_of(say.COMPASS)
 _BEFORE_A_YEAR = r"(?i:\b(?:in|since|by|from|until|till|before|after|during|year|circa|early|late|mid|AD)[ -]|© ?)"
+_BEFORE_A_LABEL = r"\b(?:(?i:form|error|model|bus)|Boeing) "
 _COUNTED = r" (?:people|men|women|children|feet|(?!(?:was|is|has|as|his|its|this|does)\b)[a-z]+[^\Wsu]s)\b"
 
 
@@ -66,11 +67,13 @@ def _telephone(match: Match[str]) -> str | None:
 
 @RULES.rule(rf"\d{{3,12}}{_END}")
 def _code(match: Match[str]) -> str | None:
-    if follows(match, r"(?i:\b(?:room|rm\.|flight|suite|ste\.|route|highway|apartment|apt\.) #?)"):
+    if follows(match, r"(?i:\b(?:room|rm\.|flight|suite|ste\.|route|highway|apartment|apt\.) #?)|\bBox "):
         return say.in_pairs(match[0]) if len(match[0]) < 5 else say.digits(match[0])
     cue = r"code|pin|zip|extension|ext\.|id|(?:account|phone|order|tracking|card|serial|reference) number"
-    is_code = follows(match, rf"(?i:\b(?:{cue})(?: is|:)? #?)")
-    is_dialled = follows(match, r"(?i:\b(?:call|dial|text|phone)(?:ed)? )") and not precedes(match, _COUNTED)
+    is_code = follows(match, rf"(?i:\b(?:{cue})(?: is|:)? #?|\b(?:card|account|number) end(?:s|ing) (?:in |with )?)")
+    is_code = is_code or (len(match[0]) > 4 and follows(match, "#"))
+    is_dialled = match[0] == "911" or follows(match, r"(?i:\b(?:call|dial|text|phone)(?:ed)? )")
+    is_dialled = is_dialled and not precedes(match, rf"{_COUNTED}| ?(?:{_UNIT}|{_CURRENCY})(?![A-Za-z])")
     return say.digits(match[0]) if is_code or is_dialled else None
 
 
@@ -105,14 +108,38 @@ def _day_and_month(match: Match[str]) -> str:
     return f"{'the ' * (not follows(match, r'[Tt]he '))}{days} of {say.MONTHS[match['month']]}{_stop(match)}"
 
 
-@RULES.rule(rf"{_MONTH}(?= {_YEAR}\b)")
+@RULES.rule(rf"{_MONTH}(?:(?= {_YEAR}\b)|{_TO}(?P<last>{any_of(say.MONTHS)})\b(?!\.? {_DAY}{_TH}?\b))")
 def _month(match: Match[str]) -> str:
-    return say.MONTHS[match["month"]]
+    return " to ".join(say.MONTHS[month] for month in match.group("month", "last") if month)
 
 
 @RULES.rule(rf"({any_of(say.WEEKDAYS)})\b\.?(?:(?=,? (?:\d|{_MONTH}))|{_TO}({any_of(say.WEEKDAYS)})\b)")
 def _weekday(match: Match[str]) -> str:
     return " to ".join(say.WEEKDAYS[day] for day in (match[1], match[3]) if day)
+
+
+@RULES.rule(rf"[-–~] ?(?={_MONTH}|{NUMBER} ?(?:{_UNIT}|{_SCALE}|{_TH})(?![A-Za-z]))")
+def _range(match: Match[str]) -> str | None:
+    """Reads the dash between two dates, or between two amounts that each have their unit."""
+    first = rf"{_MONTH}(?: {_DAY}{_TH}?)?(?:,? {_YEAR})?" if match["month"] else rf"\d(?: ?{_UNIT}|{_SCALE}|{_TH})"
+    is_sign = not match["month"] and ((follows(match, " ") and match[0] == "-") or precedes(match, r"\S+ ?\w* ?="))
+    return f"{' ' * (not follows(match, ' '))}to " if follows(match, f"{first} ?") and not is_sign else None
+
+
+@RULES.rule(r"(?:(\d{1,3})d ?)?(?:(\d{1,3})h(?:rs?)? ?)?(?:(\d{1,3})m(?:ins?)? ?)?(?:(\d\d?)s(?:ecs?)?)?(?<=[a-z])\b")
+def _duration(match: Match[str]) -> str | None:
+    return _time_taken(match.groups()) if sum(map(bool, match.groups())) > 1 else None
+
+
+@RULES.rule(r"(\d\d?):([0-5]\d):([0-5]\d)(?![\d:]|\.\d)")
+def _stopwatch(match: Match[str]) -> str | None:
+    is_taken = follows(match, r"\b(?:in|took|lasts|lasted|ran|time of|record of|best of) ") or precedes(match, " long")
+    return _time_taken((None, *(part.lstrip("0") for part in match.groups()))) or None if is_taken else None
+
+
+def _time_taken(amounts: tuple[str | None, ...]) -> str:
+    parts = zip(amounts, ("day", "hour", "minute", "second"), strict=True)
+    return " ".join(say.counted(str(int(amount)), unit) for amount, unit in parts if amount)
 
 
 def _clock(time: str, half: str | None) -> str:
@@ -150,6 +177,16 @@ def _describes_a_noun(match: Match[str]) -> bool:
 
 def _per(match: Match[str]) -> str:
     return f" per {say.UNITS.get(match['per'], match['per'])}" if match["per"] else ""
+
+
+@RULES.rule(r"(€ ?)?(\d{1,3}(?:\.\d{3}){1,4}|\d{1,9}),(\d\d)(?![\d,]\d|\d)(?(1)| ?€)")
+def _euros_with_a_comma(match: Match[str]) -> str:
+    return _amount(f"{match[2].replace('.', '')}.{match[3]}", None, "€", singular=False)
+
+
+@RULES.rule(r"(?<![\w.])([1-9]\d?)p\b")
+def _pence(match: Match[str]) -> str | None:
+    return None if follows(match, r"\bat ") else say.counted(match[1], "penny")
 
 
 @RULES.rule(
@@ -229,9 +266,30 @@ def _decade(match: Match[str]) -> str | None:
     return say.plural(say.in_pairs(match[1])) if is_decade else None
 
 
-@RULES.rule(r"""(\d)['′] ?(\d\d?)(?:["″”]|'')""")
+@RULES.rule(r"""(\d)['′’](?: (?=\d\d?["″”']))?(\d\d?)(?:["″”]|''|\b)""")
 def _height(match: Match[str]) -> str:
     return f"{say.counted(match[1], 'foot')} {say.counted(match[2], 'inch')}"
+
+
+@RULES.rule(rf"""({NUMBER})(?:(["″”])|['′])""")
+def _inches_or_feet(match: Match[str]) -> str | None:
+    return f"{say.number(match[1])} {'inch' if match[2] else 'foot'}" if _describes_a_noun(match) else None
+
+
+@RULES.rule(r"(\d\d?\.\d\d?(?=/(?:5|10)\b)|\d\d(?=/100\b))/(\d+)(?![./]\d| ?=)")
+def _rating(match: Match[str]) -> str:
+    return f"{say.number(match[1])} out of {say.number(match[2])}"
+
+
+@RULES.rule(r"(\d{3,4}) ?[x×] ?(\d{3,4})(?![\d.,]\d|\d| ?=)")
+def _resolution(match: Match[str]) -> str:
+    return f"{say.in_pairs(match[1])} by {say.in_pairs(match[2])}"
+
+
+@RULES.rule(r"(?<=[A-Z])(\d{1,4})s\b")
+def _plural_name(match: Match[str]) -> str:
+    """Reads the end of "H100s", whose s is no unit."""
+    return re.sub("xs$", "xes", say.plural(say.in_pairs(match[1])))
 
 
 @RULES.rule(rf"(?:(\d{{1,3}})(?:[ -]|(?=[¼-¾⅐-⅞])))?(\d{{1,3}}/\d{{1,3}}|[¼-¾⅐-⅞])(?![\d/])(?: ?({_UNIT})\b)?")
@@ -278,7 +336,7 @@ def _scaled(match: Match[str]) -> str:
     return "four oh one k" if match[0] == "401k" else f"{say.number(match[1])} {say.SCALES[match[2]]}"
 
 
-@RULES.rule(rf"({_YEAR}){_TO}({_YEAR}|\d\d){_END}(?!{_COUNTED})")
+@RULES.rule(rf"({_YEAR})(?:{_TO}|/(?=[2-9]\d))({_YEAR}|\d\d){_END}(?!{_COUNTED})")
 def _years(match: Match[str]) -> str:
     return f"{say.in_pairs(match[1])} to {say.in_pairs(match[2])}"
 
@@ -298,14 +356,22 @@ def _between(match: Match[str]) -> str:
 
 @RULES.rule(r"(?:(?<=\d)|(?<=\d ))(?:[x×*](?= ?\d)|(?<=\d)[x×]\b|[-−/](?= ?[\d.]+ ?=)|\^(?=\d))|(?<=\w)[²³]")
 def _operator(match: Match[str]) -> str:
-    is_size = match[0] in "x×" and precedes(match, r" ?\d(?![\d.]* ?=)")
+    is_size = match[0] in "x×" and precedes(match, r" ?\d(?![\d.]* ?=)") and not follows(match, r"= ?[\d.,]+ ?")
     words = {"-": "minus", "−": "minus", "/": "divided by", "^": "to the power of", "²": "squared", "³": "cubed"}
     return " " * follows(match, r"\d") + ("by" if is_size else words.get(match[0], "times"))
 
 
+def _is_label(match: Match[str]) -> bool:
+    """Tells whether a number names a thing, as in "error 404" or "RTX 4090", and counts nothing."""
+    if not 100 <= int(match[0]) < 10_000 or match[0][0] == "0":
+        return False
+    is_named = follows(match, _BEFORE_A_LABEL) or (len(match[0]) == 4 and follows(match, r"\b[A-Z]{2,4} "))
+    return follows(match, r"[Ff]light [A-Z]{2} ") or (is_named and not precedes(match, rf"{_COUNTED}| [A-Z]{{3}}"))
+
+
 @RULES.rule(_SIGNED)
 def _number(match: Match[str]) -> str:
-    if follows(match, r"[A-Za-z]") and match[0].isdecimal():  # as in H100, or in a serial number
+    if match[0].isdecimal() and (follows(match, r"[A-Za-z]") or _is_label(match)):  # as in H100, or a serial number
         return say.in_pairs(match[0]) if len(match[0]) < 5 else say.digits(match[0])
     is_code = match[0].isdecimal() and len(match[0]) > 6 and not match[0].endswith("000")
     return say.digits(match[0]) if is_code and not precedes(match, _COUNTED) else say.number(match[0])
@@ -313,6 +379,8 @@ def _number(match: Match[str]) -> str:
 
 @RULES.rule(any_of(say.SIGNS), is_numeral=False)
 def _sign(match: Match[str]) -> str | None:
+    if match[0] in ("→", "->"):
+        return " " * follows(match, r"\S") + "to"
     if match[0][0] in "<>~" and (follows(match, "[-=<>]") or not precedes(match, r" ?[$£€]?\d")):
         return None
     if match[0] == "=" and (follows(match, "[=!]") or precedes(match, "[=>]")):

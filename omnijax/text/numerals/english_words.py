@@ -10,7 +10,10 @@ MONTH_NAMES = re.findall(
 MONTHS = {spelling: name for name in MONTH_NAMES for spelling in (name, name[:3])} | {"Sept": "September"}
 WEEKDAYS = table("Mon=Monday; Tue Tues=Tuesday; Wed=Wednesday; Thu Thur Thurs=Thursday; Fri=Friday; Sat=Saturday")
 WEEKDAYS["Sun"] = "Sunday"
-SCALES = table("k K thousand=thousand; m M MM mn million=million; b B bn billion=billion; T tn trillion=trillion")
+SCALES = table(
+    "k K thousand=thousand; m M MM mn million=million; b B bn billion=billion; T tn trillion=trillion; lakh=lakh;"
+    "crore=crore"
+)
 # A currency's unit, and then its hundredth part.
 CURRENCIES = table(
     "$=dollar/cent; US$ USD=US dollar/cent; C$ CA$ CAD=Canadian dollar/cent; A$ AU$ AUD=Australian dollar/cent;"
@@ -31,7 +34,8 @@ UNITS = table(
     "MiB=mebibyte; GiB=gibibyte; kbps=kilobit per second; Mbps=megabit per second; Gbps=gigabit per second;"
     "W=watt; kW=kilowatt; MW=megawatt; GW=gigawatt; kWh=kilowatt hour; V=volt; kV=kilovolt; mA=milliamp;"
     "mAh=milliamp hour; Ω=ohm; dB=decibel; kcal=kilocalorie; cal=calorie; kJ=kilojoule; hp=horsepower; px=pixel;"
-    "kPa=kilopascal; hPa=hectopascal; psi=pound per square inch; ppm=part per million; MP=megapixel"
+    "kPa=kilopascal; hPa=hectopascal; psi=pound per square inch; ppm=part per million; MP=megapixel;"
+    "★ ⭐=star"
 ) | {"sq ft": "square foot", "sq. ft": "square foot", "sq mi": "square mile", "fl oz": "fluid ounce", "in.": "inch"}
 STREETS = table(
     "St=Street; Ave=Avenue; Rd=Road; Blvd=Boulevard; Dr=Drive; Ln=Lane; Ct=Court; Pl=Place; Sq=Square; Hwy=Highway;"
@@ -58,7 +62,7 @@ ABBREVIATIONS = table(
 )
 SIGNS = table(
     "&=and; +=plus; ==equals; ×=times; ÷=divided by; ±=plus or minus; ≈=approximately; ≠=is not; ≤ <==at most;"
-    "≥ >==at least; <=less than; >=more than; @=at; ~=about; %=percent; §=section; ©=copyright"
+    "≥ >==at least; <=less than; >=more than; @=at; ~=about; %=percent; §=section; ©=copyright; → ->=to"
 )
 ADDRESS_MARKS = table(
     ".=dot; @=at; /=slash; -=dash; _=underscore; :=colon; ?=question mark; ==equals; &=and; #=hash; %=percent;"
@@ -110,7 +114,7 @@ def plural(unit: str) -> str:
     """Returns the plural of a unit such as "mile per hour", or of a number's name."""
     if _NO_PLURAL.fullmatch(unit):
         return unit
-    return _HEAD_WORD.sub(lambda word: _PLURALS.get(word[0]) or re.sub("y$", "ie", word[0]) + "s", unit, count=1)
+    return _HEAD_WORD.sub(lambda word: _PLURALS.get(word[0]) or re.sub("(?<!a)y$", "ie", word[0]) + "s", unit, count=1)
 
 
 def counted(amount: str, unit: str, *, singular: bool = False) -> str:

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 Read = Callable[[re.Match[str]], str | None]
 """Returns the words for a match, or None to leave it to the later rules."""
 
-INTEGER = r"(?:\d{1,3}(?:,\d{3}){1,5}(?!\d)|\d{1,40})"
+INTEGER = r"(?:\d{1,3}(?:,\d{3}){1,5}(?!\d)|\d\d?(?:,\d\d){1,3},\d{3}(?!\d)|\d{1,40})"  # India groups by twos.
 NUMBER = rf"(?:{INTEGER}(?:\.\d{{1,40}})?|(?<![\w.])\.\d{{1,40}})"
 LONGEST_NAMED_DIGITS = 15  # A longer number is read digit by digit.
 _HOST = r"[A-Za-z0-9-]{1,63}(?:\.[A-Za-z0-9-]{1,63}){0,8}"

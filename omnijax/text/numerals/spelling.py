@@ -21,7 +21,9 @@ _NOT_PROSE = re.compile(rf"(?<![\w.%+-]){ADDRESS}|\[S\d+\]")
 _CODE = re.compile(r"\b[A-Za-z]{0,8}-?\d\w*")  # such as H2O or B-52, which belongs to no language
 _RIVALS = re.findall(r"\w+", "ca cs da de es et fi fr hr hu id it lt lv ms nl no pl pt ro sk sl sv sw tl tr vi")
 # How far the identifier's score for another language must lead that for English, or lag it, to be believed.
-_SURELY_OTHER, _SURELY_ENGLISH = 4.5, -2.0
+# A few English words may lead by 8 or more, so a sentence needs twice that to count as foreign among English ones.
+_SURELY_OTHER, _SURELY_ENGLISH = 9.0, -2.0
+_NAME = re.compile(r"(?<=\S) +[A-ZÀ-Þ]\w*")
 # The rules see full-width digits, and the marks between them, as plain ones.
 _WIDE_NUMBER = re.compile(r"\d(?:[．：／－]?\d|，(?=\d{3}(?!\d))(?<=[０-９]，))*")
 _NARROW = str.maketrans("０１２３４５６７８９．：／－，\xa0\u202f", "0123456789.:/-,  ")
@@ -63,11 +65,11 @@ def _rules_by_script(sentence: str, around: str, language: str | None) -> Rules 
 
 def _is_english(sentence: str, around: str) -> bool:
     """Tells whether a sentence in Latin letters is English. One that is too short to tell is taken to be."""
-    for text in dict.fromkeys((sentence, around)):
+    for text, bar in ((_NAME.sub(" ", sentence), 2 * _SURELY_OTHER), (around, _SURELY_OTHER)):
         if len(words := " ".join(_LATIN_WORD.findall(_CODE.sub(" ", _NOT_PROSE.sub(" ", text))))) > 2:
             scores = dict(_identifier().rank(f" {words.lower()} "))
             lead = max(scores[code] for code in _RIVALS) - scores["en"]
-            if lead < _SURELY_ENGLISH or lead > _SURELY_OTHER * (2 if text is not around else 1):
+            if lead < _SURELY_ENGLISH or lead > bar:
                 return lead < 0
     return True
 
