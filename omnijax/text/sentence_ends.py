@@ -23,6 +23,7 @@ _NOTED_STOP = re.compile(rf"""[.!?]["'”’)]*(?:{_FOOTNOTE}){{1,8}}\s+(?=[^\sa
 _TRAILER = re.compile(rf"(?<=\S)(?:{_FOOTNOTE}|[*_~`]{{1,3}}(?!\w)|\[\^?\w{{0,40}}\Z){{1,8}}\s*|\s*")
 _STARTS_ITEM = re.compile(r"(?:[-*+•◦▪‣]|\d{1,3}[.)])[ \t]|\d{1,3}、|\[\^[^\]\n]{1,40}\]:")
 _STANDS_ALONE = re.compile(r"#{1,6}[ \t]|```|~~~|\|")
+_BOLD = re.compile(r"\*\*[^*]+\*\*")  # A chat model writes headings so.
 _GOES_ON = re.compile(r"(?:[,-]|\b(?:Mrs?|Ms|Dr|St|Prof|[A-Z])\.|\s(?:the|an?|of|to|and|or|in|on|at|by|for|with))\Z")
 _SHORT_LINE_CHARS = 45
 _THAI_GAP = re.compile(rf"(?<=[{THAI}])\s+(?=[{THAI}])(?![ๆฯ])")
@@ -76,7 +77,7 @@ def _line_ends(text: str) -> Iterator[int]:
 
 def _is_break(line: str, after: str) -> bool:
     """Tells a heading or an item from a line that was wrapped. Of the next line only the start need have come."""
-    if _STANDS_ALONE.match(line) or _STANDS_ALONE.match(after) or _STARTS_ITEM.match(after):
+    if _STANDS_ALONE.match(line) or _BOLD.fullmatch(line) or _STANDS_ALONE.match(after) or _STARTS_ITEM.match(after):
         return True
     is_short = len(line) < _SHORT_LINE_CHARS or line.endswith(":") or _STARTS_ITEM.match(line)
     return bool(is_short and after[:1].isupper() and not _GOES_ON.search(line[-8:]))

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import omnijax
 from benchmarks.normalizers import HELD_OUT, SENTENCES, is_right, ours
 from omnijax.errors import InputError
 from omnijax.families.moss_delay import cleaning
@@ -205,6 +206,15 @@ def test_either_tag_is_the_same_pause(tag, normalize):
     assert said(text, normalize=normalize) == ["One", 1.5, "two.", 1.5]
     assert [piece.written for piece in pieces(text, normalize=normalize)] == ["One", "", "two.", ""]
     assert sum(piece.pause_s for piece in live(text, normalize=normalize)) == 3
+
+
+def test_the_built_in_voice_is_not_given_the_tag_to_read_aloud():
+    prompts = omnijax.load_talker("demo").requests.prompts
+    assert said("Hi. [pause 1.5s] Bye.", prompts=prompts) == ["Hi.", 1.5, "Bye."]
+
+
+def test_a_line_in_bold_is_a_heading():
+    assert said("**Step one**\n6 cups go in.") == ["**Step one**", "6 cups go in."]
 
 
 def test_a_model_that_knows_pauses_is_given_its_own_tag():

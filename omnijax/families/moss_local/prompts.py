@@ -35,7 +35,8 @@ class LocalPrompts(PromptBuilder):
         check_vocabulary(tokenizer, model.config.vocab_size)
         self.tokenizer = tokenizer
         self.defaults = Options(temperature=1.7, top_k=25, top_p=0.8, repetition_penalty=1.0, max_frames=4096)
-        self.knows_pauses = not tokenizer.unknown_characters("[pause 1.5s]")  # The built-in voice cannot spell it.
+        # A model whose tokenizer lacks or drops the tag's characters, as the built-in voice's does, never learnt it.
+        self.knows_pauses = not tokenizer.unknown_characters("[pause 1.5s]") and all(map(tokenizer.literal, "[]"))
         self._tokens, self._num_codebooks = model.config.tokens, model.num_codebooks
         tokens, ids = self._tokens, tokenizer.template
         self._text_rows = functools.partial(text_rows, num_codebooks=model.num_codebooks, pad=tokens.audio_pad)
