@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from omnijax.pallas_kernels import frame_attention, frame_cache
+from omnijax.pallas_kernels import frame_attention, frame_cache, rope_angles, rotate
 from tests.pallas_kernels.oracle import assert_close, dense_attention, draw
 
 BASE = 1e6
@@ -54,3 +54,11 @@ def test_a_new_frame_remembers_nothing(implementation):
     _, used = run_frame(earlier, empty, implementation)
     for cache in (used, jnp.full_like(empty, jnp.nan)):
         assert np.array_equal(run_frame(qkv, cache, implementation)[0], expected)
+
+
+def test_rounded_angles_are_those_of_the_other_attentions(implementation):
+    x, cache = draw(np.random.default_rng(0), (1, 14, 64), jnp.float32), frame_cache(1, 10, 1, 14, 64, jnp.float32)
+    where = jnp.int32(0), jnp.int32(9)
+    _, cache = frame_attention(x, x, x, cache, *where, rope_base=1e6, rounded_rope=True, implementation=implementation)
+    wanted = rotate(x, *rope_angles(where[1], 64, 1e6, rounded=True))
+    np.testing.assert_allclose(cache[0, 9, 0, :14], wanted[0], atol=1e-6)

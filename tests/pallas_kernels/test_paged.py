@@ -48,7 +48,9 @@ class Streams:
         assert np.array_equal(self.cache, expected_cache)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 1, 128), (4, 2, 64), (3, 1, 64), (1, 1, 64)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(4, 1, 128), (4, 2, 64), (3, 1, 64), (1, 1, 64), (14, 2, 64)]
+)
 def test_ragged_prefill_then_decode(implementation, heads, kv_heads, head_dim):
     streams = Streams(implementation, heads, kv_heads, head_dim)
     streams.push(200, (2, 129), (0, 1), (1, 63))
