@@ -56,6 +56,13 @@ def test_what_it_cannot_do_is_said(tts, arguments, words):
         tts.speak("Hello.", **arguments)
 
 
+def test_a_missing_transcript_is_taken_from_the_transcriber(tts, tiny_ears, monkeypatch):
+    monkeypatch.setattr(tiny_ears, "transcript_of", lambda *arguments: SAID)
+    monkeypatch.setattr(tts, "transcriber", tiny_ears)
+    speech = tts.speak(CASES["clone"]["text"], (ARRAYS["clone.reference_audio"], 44100), greedy=True)
+    assert np.array_equal(speech.frames, ARRAYS["clone.frames"])
+
+
 def test_a_long_text_comes_in_short_pieces_that_clone_the_first(tts, monkeypatch):
     seen, text = watch_requests(monkeypatch, tts), "A small boat crossed the quiet lake at dawn. " * 8
     speech = tts.speak(text, seed=1)
