@@ -184,11 +184,6 @@ def _euros_with_a_comma(match: Match[str]) -> str:
     return _amount(f"{match[2].replace('.', '')}.{match[3]}", None, "€", singular=False)
 
 
-@RULES.rule(r"(?<![\w.])([1-9]\d?)p\b")
-def _pence(match: Match[str]) -> str | None:
-    return None if follows(match, r"\bat ") else say.counted(match[1], "penny")
-
-
 @RULES.rule(
     rf"(?P<sign>{_SIGN})?(?P<currency>{_CURRENCY}) ?(?P<minus>-)?(?P<amount>{NUMBER})(?P<scale>{_SCALE})?"
     rf"(?:(?:[-–~]|{_TO}(?P=currency))(?P<high>{NUMBER})(?P<high_scale>{_SCALE})?)?{_PER}"
