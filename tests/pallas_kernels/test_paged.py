@@ -49,7 +49,7 @@ class Streams:
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim"), [(4, 1, 128), (4, 2, 64), (3, 1, 64), (1, 1, 64), (7, 1, 128)]
+    ("heads", "kv_heads", "head_dim"), [(4, 1, 128), (4, 2, 64), (3, 1, 64), (1, 1, 64), (14, 2, 64), (7, 1, 128)]
 )
 def test_ragged_prefill_then_decode(implementation, heads, kv_heads, head_dim):
     streams = Streams(implementation, heads, kv_heads, head_dim)
