@@ -12,6 +12,7 @@ import openai
 import pytest
 from PIL import Image
 
+import omnijax
 from omnijax.api.chat import Chat
 from omnijax.audio.reading import decode_clip
 from omnijax.bench.command import BenchSettings, benchmark
@@ -270,3 +271,11 @@ def test_bench_finds_that_the_model_chats(client, tmp_path):
     (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert (run["workload"], run["sample_rate"], run["failures"]["count"]) == ("chat", 24000, 0)
     assert 2 < run["audio_s"] < 4
+
+
+def test_a_transcriber_shares_the_engine(omni_folder, tiny_whisper):
+    both = omnijax.load_chat(omni_folder, "float32", max_streams=1, transcriber=tiny_whisper)
+    with serving(both) as client:
+        assert [model.get("chats") for model in client.get("/v1/models").json()["data"]] == [True, None]
+    stages = {name for loop in both.engine.loops for name in loop.device.stages}
+    assert {"thinker", *both.transcriber.engine.loops[0].device.stages} <= stages
