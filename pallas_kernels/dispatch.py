@@ -20,6 +20,9 @@ _forced: contextvars.ContextVar[Implementation | None] = contextvars.ContextVar(
 
 JAX_HAS_KERNELS = (0, 11, 2) <= jax.__version_info__[:3] < (0, 13, 0)
 
+# Up to these many rows, a talker's whole step was measured to be faster with the `linear` kernel than without.
+_LINEAR_ROWS, _INT8_LINEAR_ROWS = {"mosaic": 32}, {"mosaic": 256, "portable": 16}
+
 
 @contextlib.contextmanager
 def use_implementation(implementation: Implementation) -> Iterator[None]:
@@ -59,9 +62,10 @@ def current_implementation() -> Implementation:
     return _forced.get() or ("reference" if why_no_kernels() else _kernels_for(jax.local_devices()[0]))
 
 
-def linear_rows() -> int:
-    """Returns the most rows for which a transformer's layers use the `linear` kernel. By default that is 0."""
-    if not (rows := os.environ.get("OMNIJAX_LINEAR_ROWS") or "0").isdecimal():
+def linear_rows(*, int8: bool = False) -> int:
+    """Returns the most rows for which a transformer's layers use the `linear` kernel, and not XLA's products."""
+    default = (_INT8_LINEAR_ROWS if int8 else _LINEAR_ROWS).get(current_implementation(), 0)
+    if not (rows := os.environ.get("OMNIJAX_LINEAR_ROWS") or str(default)).isdecimal():
         raise ValueError(f"OMNIJAX_LINEAR_ROWS must be a whole number, 0 or more, not {rows!r}")
     return int(rows)
 

@@ -19,8 +19,9 @@ BLOCK_OUTPUTS, STEP_INPUTS = 64, 128
 
 _LEAST_ROWS = 16
 _ENOUGH_BLOCKS, _LEAST_STEPS = 96, 4  # A split costs a second kernel, so it must fill the card and have work to do.
+_ENOUGH_INT8_BLOCKS = 200  # With the fewest rows, one block widens its integers while another waits.
 _MOST_NORMED_BYTES, _MOST_SHARED_BYTES = 48 << 10, 112 << 10  # Two blocks then fit on one of Hopper's SMs.
-_PREFETCH_BYTES = 16 << 20  # of each matrix: a third of the L2 cache
+_PREFETCH_BYTES = 3 << 20  # of each matrix. More slows the kernel before by more than it gains.
 
 
 @jax.tree_util.register_dataclass
@@ -82,12 +83,13 @@ def linear_obstacle(matrix: jax.Array, *, gated: bool = False) -> str | None:
 
 
 def default_tuning(rows: int, weights: LinearWeights, *, gated: bool = False) -> Tuning:
-    """Returns a tuning that is reasoned from Hopper's sizes, and not measured. Its splits do not depend on `rows`."""
+    """Returns the tuning that was fastest on an H200, as a rule that holds for any size of matrix."""
     (outputs, inputs), rows = weights.matrix.shape[-2:], block_rows(rows)
     blocks, steps = outputs // (BLOCK_OUTPUTS * (1 + gated)), inputs // STEP_INPUTS
     possible = [count for count in range(1, max(steps // _LEAST_STEPS, 1) + 1) if steps % count == 0]
-    splits = next((count for count in possible if blocks * count >= _ENOUGH_BLOCKS), possible[-1])
-    fuse_norm = weights.norm_weight is not None and 2 * rows * inputs // splits <= _MOST_NORMED_BYTES
+    enough = _ENOUGH_INT8_BLOCKS if weights.matrix.dtype == jnp.int8 and rows == _LEAST_ROWS else _ENOUGH_BLOCKS
+    splits = next((count for count in possible if blocks * count >= enough), possible[-1])
+    fuse_norm = weights.norm_weight is not None and 2 * rows * inputs <= _MOST_NORMED_BYTES
     prefetch = steps // splits * _PREFETCH_BYTES // (outputs * inputs * weights.matrix.dtype.itemsize)
     tunings = [Tuning(splits, stages, fuse_norm, min(prefetch, steps // splits)) for stages in (4, 3, 2)]
     fitting = (each for each in tunings if shared_bytes(rows, weights, each, gated=gated) <= _MOST_SHARED_BYTES)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from omnijax.pallas_kernels.dispatch import Implementation, linear_rows, use_implementation
+from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
 from omnijax.pallas_kernels.norm import HeadNorms, normalise
 from omnijax.pallas_kernels.packing import Segments, pack
 from omnijax.pallas_kernels.paged import paged_attention
@@ -59,8 +59,7 @@ def _run(implementation: Implementation) -> dict[str, np.ndarray]:
     # Any operation left to choose for itself would ask for this very check.
     with use_implementation(implementation):
         results = run(*arrays, Segments(*np.array([[2, 0, 1], [0, 150, 70], [75, 9, 1]], np.int32)))
-        if linear_rows():  # A kernel that is not asked for must not cost a card the others.
-            results |= _run_linear(implementation)
+        results |= _run_linear(implementation)
     return {name: np.asarray(result, np.float32) for name, result in results.items()}
 
 

@@ -1,10 +1,10 @@
 """Defines the fields of a speech request, in OpenAI's, vllm-omni's and sglang-omni's spellings, and what they mean."""
 
-import base64
 import binascii
 import re
 from typing import Annotated, Any, Literal, Self
 
+import pybase64
 import pydantic
 from pydantic import Field
 
@@ -233,7 +233,8 @@ def data_of(url: str) -> bytes:
         if "%" in payload:  # Quoted-printable is the same escape, and its decoder makes no object for each one.
             payload = binascii.a2b_qp(payload.replace("=", "").replace("%", "=")).decode("ascii")
         # Line breaks, the URL-safe alphabet and missing padding are all met in the wild.
-        if (data := base64.b64decode(payload.replace("-", "+").replace("_", "/") + "==")) or not payload:
+        # The standard library's decoder would hold the GIL, and so every stream, for the whole of a long clip.
+        if (data := pybase64.b64decode(payload.replace("-", "+").replace("_", "/") + "==")) or not payload:
             return data
     except ValueError:
         pass

@@ -42,7 +42,7 @@ def path_for(description: str, arguments: Any) -> Path | None:
         structure,  # A module's is its classes and configs.
         [(leaf.shape, str(leaf.dtype)) for leaf in leaves],
         _code_digest(),
-        (current_implementation(), linear_rows(), convolution_form()),
+        (current_implementation(), linear_rows(), linear_rows(int8=True), convolution_form()),
         (device.id, device.device_kind, device.client.platform_version),
         (os.environ.get("XLA_FLAGS"), [settings[name] for name in _TRACING_OPTIONS]),
     )

@@ -30,7 +30,7 @@ _MAX_SIDE_SLOTS = 8
 _LARGE_MODELS_TEMPORARIES = 1_400_000_000  # bytes
 # A GPU takes as long over a few rows as over one, so its buckets are sparse at the small end.
 _GPU_ROW_BUCKETS: tuple[int, ...] = (16, 64, 128, 256, 384, 512, 768, 1024)
-_GPU_ITEM_BUCKETS = (2, 16, 64, 128, 256, 512)
+_GPU_ITEM_BUCKETS = (2, 16, 64, 128, 256, 384, 512)
 _CPU_ROW_BUCKETS: tuple[int, ...] = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
 _LEAST_PROMPT_BUCKET = 16
 _CPU_ITEM_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -1,5 +1,6 @@
 """Decides what goes into one step, for each of the two kinds of stage."""
 
+import bisect
 import math
 import operator
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ STEPS_TO_DELIVER = 3
 """A chunk that misses this round is queued in the next, and handed out after the one after."""
 
 _BUSY_STREAMS = 24
-_MAX_ROUNDS_PER_TRANSFORM = 2
+_SPACING_STREAMS = (_BUSY_STREAMS, 96)  # From each of these on, one more round passes between a transform's calls.
+_PROMPT_SPREAD_STEPS = 2
 _PROMPT_ROWS_PER_STREAM = 5  # in a busy step; a cloned sentence needs about 3
 _ROWS_WORTH_A_STEP = 2000  # one stream's wait of a step, in the time that a row takes
 _LONG_PROMPT = 512  # rows or items. A new listener's longer one takes the room that others leave.
@@ -83,7 +85,7 @@ class GeneratorPolicy:
         buckets = self._plan.buckets
         if generating >= _BUSY_STREAMS:
             # Requests end, and so arrive, in bunches. Spread out, their prompts ride on weights that are read anyway.
-            spread = (wanted - generating) // _MAX_ROUNDS_PER_TRANSFORM
+            spread = (wanted - generating) // _PROMPT_SPREAD_STEPS
             wanted = min(wanted, generating + max(_PROMPT_ROWS_PER_STREAM * generating, spread))
         larger = bucket_for(min(wanted, buckets[-1]), buckets)
         smaller = max((size for size in buckets if generating < size <= wanted), default=larger)
@@ -93,7 +95,7 @@ class GeneratorPolicy:
 class TransformPolicy:
     """Takes the waiting items of the streams that need a chunk, as far as they fit.
 
-    A codec's call has a fixed cost of about a hundred frames. So a busy engine lets a round pass between calls,
+    A codec's call has a fixed cost of about a hundred frames. So a busy engine lets rounds pass between calls,
     unless a player would run dry, and fills each call's bucket exactly.
     """
 
@@ -103,7 +105,7 @@ class TransformPolicy:
     def next_step(self, running: Sequence[TransformProgress], this: Round) -> list[Span]:
         """Returns the spans of the next step, neediest first, and counts them as queued. There may be none."""
         self._rounds_since_step += 1
-        plan, spacing = self._plan, min(1 + len(running) // _BUSY_STREAMS, _MAX_ROUNDS_PER_TRANSFORM)
+        plan, spacing = self._plan, 1 + bisect.bisect(_SPACING_STREAMS, len(running))
         due_by, alone = this.now + STEPS_TO_DELIVER * this.round_s, len(running) == 1
         needs, items = {}, [0] * (_NOW + 1)
         for progress in running:

@@ -136,8 +136,10 @@ class Layer(nnx.Module):
             return product(hidden, self.down.weights(layer_scale=self.ffn_scale), residual=x), cache
 
     def can_fuse(self, rows: int) -> bool:
-        """Tells whether the `linear` kernel is asked for at this many rows, and takes all four matrices."""
-        if rows > linear_rows() or self.dtype != jnp.bfloat16 or self.cross is not None:
+        """Tells whether the `linear` kernel is to be used at this many rows, and takes all four matrices."""
+        if self.dtype != jnp.bfloat16 or self.cross is not None:
+            return False
+        if rows > linear_rows(int8=self.qkv.weights().matrix.dtype == jnp.int8):
             return False
         obstacles = (
             linear_obstacle(product.weights().matrix, gated=self.config.gated and product is self.up)

@@ -1,13 +1,18 @@
 """Parses JSON within the server's limits."""
 
+import asyncio
 import json
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 import fastapi
+import numpy as np
 from starlette.exceptions import HTTPException
 
 from omnijax.serving import limits
+
+_LARGE_BODY_BYTES = 1 << 20
 
 
 def parse_json(data: bytes) -> Any:
@@ -16,7 +21,7 @@ def parse_json(data: bytes) -> Any:
     Raises an `HTTPException`, the one error that FastAPI lets out of a body's parser.
     """
     # A value takes many times its bytes once parsed, so they are counted first.
-    if len(data) > 2 * limits.JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > limits.JSON_VALUES:
+    if len(data) > 2 * limits.JSON_VALUES and _most_values(data) > limits.JSON_VALUES:
         raise HTTPException(413, f"the JSON holds more than {limits.JSON_VALUES} values")
     too_deep = HTTPException(400, f"the JSON is nested more than {limits.JSON_DEPTH} deep")
     try:
@@ -33,10 +38,28 @@ def parse_json(data: bytes) -> Any:
     raise too_deep
 
 
+def _most_values(data: bytes) -> int:
+    """Counts the marks that can come before a value. NumPy does that several times as fast as `bytes.count`."""
+    text = np.frombuffer(data, np.uint8)
+    return sum(np.count_nonzero(text == mark) for mark in b",[{")
+
+
 class _Request(fastapi.Request):
+    large_body_turn: asyncio.Lock
+
     async def json(self) -> Any:
-        """Returns the body as `parse_json` reads it."""
-        return parse_json(await self.body())
+        """Returns the body as `parse_json` reads it.
+
+        No audio is sent while a body is parsed. So large ones take turns, and each leaves as long a gap as it took.
+        """
+        if len(body := await self.body()) < _LARGE_BODY_BYTES:
+            return parse_json(body)
+        async with self.large_body_turn:
+            started = time.thread_time()
+            try:
+                return parse_json(body)
+            finally:
+                await asyncio.sleep(time.thread_time() - started)
 
     def form(self, **options: Any) -> Any:
         """Returns the form. Its fields are held in memory, so it may have only a few."""
@@ -48,9 +71,11 @@ class JsonRoute(fastapi.routing.APIRoute):
 
     def get_route_handler(self) -> Callable[[fastapi.Request], Coroutine[Any, Any, fastapi.Response]]:
         """Returns FastAPI's handler, wrapped to give it a request that parses its body with `parse_json`."""
-        handler = super().get_route_handler()
+        handler, turn = super().get_route_handler(), asyncio.Lock()
 
         async def handle(request: fastapi.Request) -> fastapi.Response:
-            return await handler(_Request(request.scope, request.receive))
+            request = _Request(request.scope, request.receive)
+            request.large_body_turn = turn
+            return await handler(request)
 
         return handle

@@ -67,10 +67,26 @@ def test_fused_layers_add_what_plain_ones_do(case, implementation, monkeypatch):
     assert 0 < np.linalg.norm(got - want) < 2**-9 * (2 * 6 * 2) ** 0.5 * np.linalg.norm(want)
 
 
-@pytest.mark.parametrize(("setting", "products"), [(None, 0), ("4", 0), ("64", 4)])
+@pytest.mark.parametrize(("setting", "products"), [("0", 0), ("4", 0), ("64", 4)])
 def test_the_kernel_is_used_only_up_to_the_rows_that_are_asked_for(case, setting, products, monkeypatch):
-    monkeypatch.setenv("OMNIJAX_LINEAR_ROWS", setting or "")
+    monkeypatch.setenv("OMNIJAX_LINEAR_ROWS", setting)
     assert str(traced(case, "mosaic").jaxpr).count("name=_linear") == products
+
+
+# The backbone is int8, and the codec pads its rows to a whole tile.
+@pytest.mark.parametrize(
+    ("make", "form", "products"),
+    [
+        (backbone, "mosaic", 4),
+        (backbone, "portable", 4),
+        (depth, "mosaic", 4),
+        (depth, "portable", 0),
+        (codec, "mosaic", 0),
+    ],
+)
+def test_by_default_the_kernel_is_used_where_it_was_faster(make, form, products, monkeypatch):
+    monkeypatch.delenv("OMNIJAX_LINEAR_ROWS", raising=False)
+    assert str(traced(make(), form).jaxpr).count("name=_linear") == products
 
 
 @pytest.mark.parametrize("setting", ["-1", "yes", "1.5"])
