@@ -231,8 +231,13 @@ class StreamHandle(Handle):
 
 class _LoopThread(threading.Thread):
     def __init__(self, loop: Loop) -> None:
-        super().__init__(target=loop.run, name="omnijax-engine", daemon=True)
-        self.loop = loop
+        super().__init__(name="omnijax-engine", daemon=True)
+        self.loops = [loop]
+
+    def run(self) -> None:
+        self.loops[0].run()
+        # This may free a whole model. Once `run` has returned, `_stop_loops` would not find the thread to wait for it.
+        self.loops.clear()
 
 
 @atexit.register
@@ -240,5 +245,6 @@ def _stop_loops() -> None:
     """Ends every loop, since a thread that is inside XLA when the interpreter shuts down would abort the process."""
     for thread in threading.enumerate():
         if isinstance(thread, _LoopThread):
-            thread.loop.stop()
+            for loop in list(thread.loops):
+                loop.stop()
             thread.join()

@@ -3,6 +3,7 @@
 A script holds the rules, and has no threads, locks or I/O. Its runner has those, and is the same for every script.
 """
 
+import atexit
 import collections
 import functools
 import logging
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 LOOKAHEAD_S = 30
 """No further request is submitted while this much output waits for its reader."""
+
+_LONGEST_EXIT_S = 10
 
 
 class Submit(NamedTuple):
@@ -173,5 +176,11 @@ def background_thread(name: str) -> CallSoon:
             except Exception:
                 logger.exception("A script's sink failed")
 
+    def wait_until_idle() -> None:
+        # The thread may be freeing the last reference to a model. Inside XLA at shutdown, it would abort the process.
+        work.put((is_idle := threading.Event()).set)
+        is_idle.wait(_LONGEST_EXIT_S)
+
     threading.Thread(target=serve, name=name, daemon=True).start()
+    atexit.register(wait_until_idle)
     return work.put

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import queue
+import threading
 import weakref
 
 import jax.numpy as jnp
@@ -73,6 +74,15 @@ def test_a_generator_reads_the_state_of_the_transform_before_it_once_that_has_al
     for wrong in (request(0), request(3, is_open=True)):
         with pytest.raises(ValueError, match="needs all its items"):
             submit(engine, wrong)
+
+
+def test_an_engine_that_was_dropped_at_work_is_freed_by_a_thread_that_the_exit_waits_for():
+    engine, is_dropped, freed_by = toy_engine(), threading.Event(), queue.SimpleQueue()
+    weakref.finalize(engine.loops[0], lambda: freed_by.put(threading.current_thread().name))
+    engine.submit(toy_request(), lambda event: is_dropped.wait())
+    del engine
+    is_dropped.set()
+    assert freed_by.get(timeout=60) == "omnijax-engine"
 
 
 def test_a_request_may_leave_out_the_last_stages():
