@@ -22,7 +22,6 @@ TEXT = "The ticket costs $25 today. [pause 2s] Thank you for calling."
 @pytest.fixture(scope="module")
 def demo(real_mimi, ears):
     tts = omnijax.load("demo", max_streams=1)
-    tts.requests.prompts.knows_pauses = False
     tts.load_transcriber = {"whisper-base": ears}.__getitem__
     return tts
 
