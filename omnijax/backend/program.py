@@ -32,11 +32,13 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_triton_gemm": False,
     # Timing cuBLAS's choices would run beside other compilations, and make the sound differ from start to start.
     "xla_gpu_autotune_level": 0,
+    # The caches fill the memory on purpose. XLA would try to make room by computing products twice, and gain none.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 GRAPH_COMPILER_OPTIONS: dict[str, Any] = {
     # A capture takes plain launches on one stream.
     "xla_gpu_enable_command_buffer": "",
-    "xla_disable_hlo_passes": "dynamic-slice-copy-fusion-async-wrapper",
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper",
 }
 _ALIGNMENT = 64  # words. XLA may hand a kernel a slice as it lies, and Mosaic wants 256 bytes.
 

@@ -41,7 +41,7 @@ def parse_json(data: bytes) -> Any:
 def _most_values(data: bytes) -> int:
     """Counts the marks that can come before a value. NumPy does that several times as fast as `bytes.count`."""
     text = np.frombuffer(data, np.uint8)
-    return sum(np.count_nonzero(text == mark) for mark in b",[{")
+    return sum(int(np.count_nonzero(text == mark)) for mark in b",[{")
 
 
 class _Request(fastapi.Request):

@@ -48,7 +48,7 @@ def test_a_passing_failure_is_not_kept_on_disk(monkeypatch, tmp_path):
     compile_plainly = jax.stages.Lowered.compile
 
     def compile_or_fail(lowered, options):
-        if options.keys() & program_module.GRAPH_COMPILER_OPTIONS.keys():
+        if options.items() & program_module.GRAPH_COMPILER_OPTIONS.items():
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
         return compile_plainly(lowered, options)
 
