@@ -13,7 +13,6 @@ import concurrent.futures
 import contextlib
 import functools
 import json
-import os
 import statistics
 import sys
 import time
@@ -33,6 +32,7 @@ from omnijax.backend.program import Program, compile_all
 from omnijax.convert.quantizing import int8_table
 from omnijax.families.random_models import random_tables
 from omnijax.families.registry import RANDOM_MODELS
+from omnijax.models import transformer
 from omnijax.pallas_kernels import Implementation, use_implementation, use_interpreter
 from omnijax.pallas_kernels.dispatch import current_implementation, why_no_kernels
 from omnijax.pallas_kernels.product import Tuning, block_rows
@@ -108,7 +108,8 @@ def steps(bench: Bench) -> Iterator[list[Trial]]:
         first = next(iter(calls.values()))
 
         def step(*arguments: Any) -> tuple[Any, jax.Array]:
-            with use_implementation(bench.form), mock.patch.dict(os.environ, OMNIJAX_LINEAR_ROWS=str(most_rows)):
+            # Patching the environment would upset the compilers that run meanwhile, on other threads.
+            with use_implementation(bench.form), mock.patch.object(transformer, "linear_rows", return_value=most_rows):
                 state, result = first.step(*arguments)
             return state, result.astype(np.float32).mean()[None]
 

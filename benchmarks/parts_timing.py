@@ -34,6 +34,8 @@ _ROUNDS, _CALLS = 3, 6
 _KINDS = {
     "nvjet": "matrix products",
     "gemm": "matrix products",
+    "linear_mosaic": "matrix products",
+    "add_splits": "matrix products",
     "_attention": "attention",
     "_write": "cache writes",
     "normalise": "norms",

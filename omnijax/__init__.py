@@ -1,4 +1,4 @@
-"""MOSS-TTS speech models in JAX.
+"""Open speech models in JAX.
 
 >>> import omnijax
 >>> omnijax.load("demo").speak("Hello.").save("hello.wav")
