@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from omnijax.audio.mixing import remix
-from omnijax.audio.reading import CLIP_RATES, frame_samples, opened_clip, to_float
+from omnijax.audio.reading import CLIP_RATES, frame_samples, ogg_links, opened_clip, to_float
 from omnijax.audio.resampling import Resampler
 from omnijax.audio.wav_header import normalize_header
 from omnijax.errors import InputError
@@ -27,6 +27,8 @@ _Block = tuple[np.ndarray, int]
 _BLOCK_SAMPLES = 1 << 18  # over all channels
 _HEAD_BYTES = 1 << 20
 _MAX_CHANNELS, _MAX_RATE_CHANGES = 16, 1000
+_LEAST_GAP_S = 0.2  # Less may be a recorder's jitter or an encoder's delay.
+_JUMP_S = 10  # More is taken for a clock that was set anew, unless the format and the stated length rule that out.
 
 
 def mono_blocks(clip: LongClip, rate: int) -> Iterator[np.ndarray]:
@@ -42,8 +44,7 @@ def mono_blocks(clip: LongClip, rate: int) -> Iterator[np.ndarray]:
 def _resampled(blocks: Iterable[_Block], target: int) -> Iterator[np.ndarray]:
     seconds = 0.0
     for changes, (rate, run) in enumerate(itertools.groupby(blocks, key=lambda block: block[1])):
-        if rate not in CLIP_RATES:
-            raise InputError(f"the clip's sample rate is {rate} Hz; it must be from 1000 to 384000")
+        _check_rate(rate)
         if changes == _MAX_RATE_CHANGES:
             raise InputError("the clip is damaged: its rate keeps changing")
         resampler = Resampler(rate, target, 1) if rate != target else None
@@ -68,20 +69,49 @@ def _array_blocks(clip: tuple) -> Iterator[_Block]:
 
 
 def _file_blocks(clip: str | os.PathLike[str] | bytes | IO[bytes]) -> Iterator[_Block]:
-    with _seekable(clip) as file, opened_clip(file) as (frames, stated_s):
-        _check_length(stated_s)
-        rate = 0
-        for (rate, _), run in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.layout.nb_channels)):
+    rate = 0
+    with _seekable(clip) as file:
+        for (rate, _), run in itertools.groupby(_file_frames(file), lambda block: (block[1], len(block[0]))):
             gathered, size = [], 0
-            for frame in run:
-                gathered.append(frame_samples(frame))
-                if (size := size + gathered[-1].size) >= _BLOCK_SAMPLES:
+            for audio, _ in run:
+                gathered.append(audio)
+                if (size := size + audio.size) >= _BLOCK_SAMPLES:
                     yield np.hstack(gathered), rate
                     gathered, size = [], 0
             if gathered:
                 yield np.hstack(gathered), rate
-        if not rate:
-            raise InputError("the file holds no audio")
+    if not rate:
+        raise InputError("the file holds no audio")
+
+
+def _file_frames(file: IO[bytes]) -> Iterator[_Block]:
+    if len(links := ogg_links(file)) < 2:
+        yield from _timed_frames(file)
+        return
+    for start, end in links:
+        file.seek(start)
+        with tempfile.TemporaryFile() as link:
+            for offset in range(start, end, _HEAD_BYTES):
+                link.write(file.read(min(_HEAD_BYTES, end - offset)))
+            yield from _timed_frames(link)
+
+
+def _timed_frames(file: IO[bytes]) -> Iterator[_Block]:
+    """Yields a file's frames, with silence wherever its sound begins late or has a gap, so times are a player's."""
+    file.seek(0)
+    with opened_clip(file) as opened:
+        _check_length(opened.seconds)
+        clock_s, end_s, rates = opened.start_s, opened.start_s + opened.seconds, set()
+        for frame in opened.frames:
+            _check_rate(rate := frame.sample_rate)
+            rates.add(rate)  # Once the rate has changed, the times that FFmpeg gives to bare AAC are wrong.
+            if len(rates) == 1 and frame.time is not None and (gap_s := frame.time - clock_s) > _LEAST_GAP_S:
+                clock_s = frame.time
+                if gap_s <= _JUMP_S or (clock_s <= end_s and not opened.may_jump):
+                    for left in range(round(gap_s * rate), 0, -_BLOCK_SAMPLES):
+                        yield np.zeros((1, min(left, _BLOCK_SAMPLES)), np.float32), rate
+            clock_s += frame.samples / rate
+            yield frame_samples(frame), rate
 
 
 @contextlib.contextmanager
@@ -106,6 +136,11 @@ def _seekable(clip: str | os.PathLike[str] | bytes | IO[bytes]) -> Iterator[IO[b
             shutil.copyfileobj(rest, file)
         file.seek(0)
         yield file
+
+
+def _check_rate(rate: int) -> None:
+    if rate not in CLIP_RATES:
+        raise InputError(f"the clip's sample rate is {rate} Hz; it must be from 1000 to 384000")
 
 
 def _check_length(seconds: float) -> None:

@@ -27,6 +27,7 @@ _SHORT_CLIP_SECONDS, _SHORT_CLIP_SAMPLES = 30, 3_000_000
 _SILENT_PEAK = 10 ** (-60 / 20)
 _MAX_PARTS = 1000  # of a clip whose rate or channels change
 _OGG_PAGE = re.compile(rb"OggS\0(?P<first>\x02\0{8})?")
+_OGG_HEADER_BYTES, _SEARCH_BYTES = 27, 1 << 20
 
 # Plain containers only. A playlist could make FFmpeg open other files or addresses.
 _CONTAINERS = ",".join(
@@ -46,6 +47,15 @@ class _Part(NamedTuple):
     frames: list[np.ndarray]
 
 
+class OpenedClip(NamedTuple):
+    """Holds a file's frames, and what it states about its clock."""
+
+    frames: Iterator[Any]
+    start_s: float  # when the earliest of its streams begins, a film's picture included
+    seconds: float  # 0 if they are not stated
+    may_jump: bool  # whether the format lets its clock be set anew, as in a broadcast
+
+
 def decode_clip(data: bytes) -> tuple[np.ndarray, int]:
     """Decodes an audio file's bytes. Returns float32 [channels, samples] and the sample rate.
 
@@ -53,14 +63,14 @@ def decode_clip(data: bytes) -> tuple[np.ndarray, int]:
     """
     if not data:
         raise InputError("the reference audio is empty", "ref_audio")
-    first, *later = _ogg_links(data) if data.startswith(b"OggS") else [normalize_header(data)]
-    with opened_clip(io.BytesIO(first)) as (frames, _):
-        return _joined(_parts(itertools.chain(frames, *map(_frames_of, later))))
+    first, *later = [data[start:end] for start, end in ogg_links(io.BytesIO(data))] or [normalize_header(data)]
+    with opened_clip(io.BytesIO(first)) as opened:
+        return _joined(_parts(itertools.chain(opened.frames, *map(_frames_of, later))))
 
 
 @contextlib.contextmanager
-def opened_clip(file: IO[bytes]) -> Iterator[tuple[Iterator[Any], float]]:
-    """Yields the frames of a seekable audio file, and its seconds if it states them, or else 0."""
+def opened_clip(file: IO[bytes]) -> Iterator[OpenedClip]:
+    """Opens a seekable audio file, which must be at its start."""
     import av
 
     big_endian = file.read(4) == b"RIFX"
@@ -71,7 +81,12 @@ def opened_clip(file: IO[bytes]) -> Iterator[tuple[Iterator[Any], float]]:
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with av.open(file, "r", options=options, **lenient) as container:
-            yield _readable_frames(container, big_endian=big_endian), (container.duration or 0) / av.time_base
+            yield OpenedClip(
+                _readable_frames(container, big_endian=big_endian),
+                (container.start_time or 0) / av.time_base,
+                (container.duration or 0) / av.time_base,
+                bool(container.format.flags & av.format.Flags.ts_discont.value),
+            )
     except InputError:
         raise
     except (av.FFmpegError, ValueError, IndexError):
@@ -114,21 +129,36 @@ def prepare_reference(audio: np.ndarray, rate: int, target_rate: int, channels: 
     return audio
 
 
-def _ogg_links(data: bytes) -> list[bytes]:
-    """Cuts Ogg files that were joined end to end apart again, since FFmpeg stops where their channels change."""
-    starts, was_first = [0], True
-    for page in _OGG_PAGE.finditer(data):  # A file with several streams begins with a first page for each.
-        if page["first"] and not was_first:
-            starts.append(page.start())
+def ogg_links(file: IO[bytes]) -> list[tuple[int, int]]:
+    """Returns the first and end byte of each Ogg file that was joined into this one, or none if it is not Ogg.
+
+    They are read one by one, since FFmpeg stops where their channels change.
+    """
+    file.seek(0)
+    if file.read(4) != b"OggS":
+        return []
+    starts, was_first, size = [0], True, file.seek(0, io.SEEK_END)
+    for start, is_first in _ogg_pages(file, size):  # A file with several streams begins with a first page for each.
+        if is_first and not was_first:
+            starts.append(start)
         if len(starts) > _MAX_PARTS:
             raise InputError(f"the reference is joined from over {_MAX_PARTS} files; save it as one", "ref_audio")
-        was_first = bool(page["first"])
-    return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]
+        was_first = is_first
+    return list(itertools.pairwise([*starts, size]))
+
+
+def _ogg_pages(file: IO[bytes], size: int) -> Iterator[tuple[int, bool]]:
+    """Yields where each page begins, and whether it is the first of a stream."""
+    for offset in range(0, size, _SEARCH_BYTES):
+        file.seek(offset)
+        for page in _OGG_PAGE.finditer(file.read(_SEARCH_BYTES + _OGG_HEADER_BYTES)):
+            if page.start() < _SEARCH_BYTES:
+                yield offset + page.start(), bool(page["first"])
 
 
 def _frames_of(data: bytes) -> Iterator[Any]:
-    with opened_clip(io.BytesIO(data)) as (frames, _):
-        yield from frames
+    with opened_clip(io.BytesIO(data)) as opened:
+        yield from opened.frames
 
 
 def _parts(frames: Iterator[Any]) -> list[_Part]:

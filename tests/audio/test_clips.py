@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omnijax.audio.long_clips import mono_blocks
 from omnijax.audio.mixing import remix
 from omnijax.audio.reading import decode_clip, prepare_reference
 from omnijax.errors import InputError
@@ -30,7 +31,8 @@ def encoded(container, codec, rate, layout, seconds=1, **settings):
 @pytest.mark.parametrize("other", [(44100, "stereo"), (22050, "mono"), (32000, "stereo")])
 @pytest.mark.parametrize("kind", [("mp3", "mp3"), ("adts", "aac")])
 def test_parts_of_other_rates_and_channels_keep_their_length_and_pitch(kind, other, order):
-    audio, rate = decode_clip(b"".join([encoded(*kind, 44100, "mono"), encoded(*kind, *other)][::order]))
+    audio, rate = decode_clip(data := b"".join([encoded(*kind, 44100, "mono"), encoded(*kind, *other)][::order]))
+    assert sum(map(len, mono_blocks(data, rate))) == pytest.approx(audio.shape[1], abs=2)
     assert (rate, len(audio)) == (44100, 1 + (other[1] == "stereo"))
     assert audio.shape[1] / rate == pytest.approx(2.1, abs=0.1)  # Each part has its encoder's padding.
     assert [pitch(half, rate) for half in np.array_split(audio, 2, axis=1)] == pytest.approx([440, 440], abs=3)

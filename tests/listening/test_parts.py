@@ -5,12 +5,13 @@ import itertools
 import os
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnijax.audio import long_clips
+from omnijax.audio import long_clips, reading
 from omnijax.audio.long_clips import mono_blocks
 from omnijax.audio.reading import decode_clip
 from omnijax.audio.resampling import resample
@@ -20,6 +21,7 @@ from omnijax.listening.loudness import Sound, may_hold_speech, pieces
 from omnijax.listening.words import word_spans
 from omnijax.text.cues import short_cues
 from omnijax.text.subtitles import SubtitleCue
+from tests.checkpoints import DATA
 from tests.helpers import noise, wav_bytes
 from tests.listening.support import RATE, silence
 
@@ -90,6 +92,56 @@ def test_a_file_gives_the_samples_that_it_gives_as_a_reference(tmp_path):
         assert np.array_equal(np.concatenate(list(mono_blocks(pipe, RATE))), decode_clip(short)[0][0])
     for clip in (path, str(path), data, io.BytesIO(data), (audio, rate)):
         np.testing.assert_allclose(np.concatenate(list(mono_blocks(clip, RATE))), want, atol=1e-6)
+
+
+def recording(container, starts_s, layout="mono", *, picture=False):
+    """Returns a file with a second of noise at each start, and perhaps pictures from 0 s."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=container) as output:
+        sound = output.add_stream("libopus", rate=48000, layout=layout)
+        if picture:
+            video = output.add_stream("mpeg2video", rate=25, width=16, height=16)
+            for image in [*(av.VideoFrame(16, 16, "yuv420p") for _ in range(5)), None]:
+                output.mux(video.encode(image))
+        frame = av.AudioFrame.from_ndarray(np.float32(noise(0, 1, 48000)), "fltp", "mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        packets = [*sound.encode(frame), *sound.encode(None)][:50]
+        for start_s, (index, packet) in itertools.product(starts_s, enumerate(packets)):
+            moved = av.Packet(bytes(packet))
+            moved.stream, moved.time_base, moved.duration = sound, packet.time_base, 960
+            moved.pts = moved.dts = 48000 * start_s + 960 * index
+            output.mux(moved)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("container", "starts_s", "picture", "heard_s"),
+    [
+        ("matroska", [3, 20], True, [3, 20]),
+        ("mp4", [3], True, [3]),
+        ("webm", [7, 9], False, [0, 2]),
+        ("mpegts", [0, 3, 5000, 5002], False, [0, 3, 4, 6]),
+    ],
+)
+def test_sound_that_begins_late_or_has_gaps_keeps_its_times(container, starts_s, picture, heard_s):
+    samples = np.concatenate(list(mono_blocks(recording(container, starts_s, picture=picture), RATE)))
+    assert len(samples) / RATE == pytest.approx(heard_s[-1] + 1, abs=0.1)
+    middles = [samples[second * RATE :][RATE // 4 : 3 * RATE // 4] for second in range(heard_s[-1] + 1)]
+    assert [second for second, middle in enumerate(middles) if middle.any()] == heard_s
+
+
+def test_the_silences_that_a_phone_leaves_out_keep_their_length():
+    speech = (DATA / "phone.amr").read_bytes()
+    call = speech + 150 * b"\x7c" + speech.removeprefix(b"#!AMR\n")  # Each such byte marks 20 ms with no data.
+    assert sum(map(len, mono_blocks(call, RATE))) / RATE == pytest.approx(4 + 3 + 4, abs=0.2)
+
+
+@pytest.mark.parametrize("search_bytes", [7, 1 << 20])
+def test_ogg_files_joined_end_to_end_are_all_read(search_bytes, monkeypatch):
+    monkeypatch.setattr(reading, "_SEARCH_BYTES", search_bytes)
+    files = [recording("ogg", [0], layout) for layout in ("mono", "stereo", "mono")]
+    apart = sum(len(block) for file in files for block in mono_blocks(file, 48000))
+    assert sum(map(len, mono_blocks(b"".join(files), 48000))) == apart > 2.9 * 48000
 
 
 def test_memory_does_not_grow_with_a_clip(tmp_path):
