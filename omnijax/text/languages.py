@@ -48,6 +48,13 @@ _BY_NAME = {name.lower(): name for name in _BY_CODE.values()} | dict.fromkeys(("
 _BY_NAME |= {"filipino": "Tagalog", "mandarin": "Chinese"}
 
 
+def short_code(tag: str) -> str:
+    """Returns the language of a tag in lower case: "pt" for "pt-br", and "de" for "deu"."""
+    code, *subtags = tag.replace("_", "-").split("-")
+    code = _OTHER_CODES.get(code, code)
+    return "yue" if code == "zh" and "yue" in subtags else code
+
+
 def language_name(language: str | None) -> str | None:
     """Returns the prompt's name for a language, given its name in any case or a code such as "fr", "deu" or "pt-BR".
 
@@ -56,11 +63,7 @@ def language_name(language: str | None) -> str | None:
     wanted = (language or "").strip().lower()
     if wanted in ("", "auto"):
         return None
-    code, *subtags = wanted.replace("_", "-").split("-")
-    code = _OTHER_CODES.get(code, code)
-    if code == "zh" and "yue" in subtags:
-        code = "yue"
-    if name := _BY_NAME.get(wanted) or _BY_CODE.get(code):
+    if name := _BY_NAME.get(wanted) or _BY_CODE.get(short_code(wanted)):
         return name
     known = ", ".join(sorted(_BY_CODE.values()))
     raise InputError(f"language {language!r:.40} is not known; use Auto, an ISO code, or one of {known}", "language")

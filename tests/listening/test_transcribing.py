@@ -50,6 +50,8 @@ def test_a_bad_option_is_named(ears, options):
 def test_languages_have_names_and_codes(ears):
     names = ["pt-BR", " GERMAN", "Persian (Farsi)", "yue", "Auto", "haitian creole"]
     assert list(map(ears.listener.language_code, names)) == ["pt", "de", "fa", "zh", None, "ht"]
+    codes = ["eng", "ger", "cmn-Hans", "fil", "iw", "jv"]
+    assert list(map(ears.listener.language_code, codes)) == ["en", "de", "zh", "tl", "he", "jw"]
 
 
 def test_an_error_in_progress_ends_the_call_and_frees_its_slots(tiny_ears):

@@ -1,6 +1,7 @@
 """Names the languages that Whisper knows, by the codes in its tokens."""
 
 from omnijax.errors import InputError
+from omnijax.text.languages import short_code
 
 _LISTED = """
 af afrikaans, am amharic, ar arabic, as assamese, az azerbaijani, ba bashkir, be belarusian, bg bulgarian, bn bengali,
@@ -20,10 +21,9 @@ LANGUAGES = dict(entry.strip().split(" ", 1) for entry in _LISTED.split(","))
 
 _OTHER_NAMES = {
     **dict.fromkeys(("farsi", "persian (farsi)"), "fa"),
-    **dict.fromkeys(("filipino", "fil"), "tl"),
-    **dict.fromkeys(("mandarin", "cmn"), "zh"),
+    "filipino": "tl",
+    "mandarin": "zh",
     "burmese": "my",
-    "iw": "he",
     "jv": "jw",
     "nb": "no",
 }
@@ -31,7 +31,7 @@ _CODES = {name: code for code, name in LANGUAGES.items()} | _OTHER_NAMES
 
 
 def language_code(language: str | None, known: tuple[str, ...]) -> str | None:
-    """Returns one of the `known` codes, given a name in any case or a code such as "fr" or "pt-BR".
+    """Returns one of the `known` codes, given a name in any case or a code such as "fr", "deu" or "pt-BR".
 
     Returns None for "auto" or no language, and raises for one that is not known.
     """
@@ -39,7 +39,7 @@ def language_code(language: str | None, known: tuple[str, ...]) -> str | None:
         raise InputError(f"language must be a name or an ISO code, not {language!r:.40}", "language")
     if (wanted := (language or "").strip().lower()) in ("", "auto"):
         return None
-    short = wanted.replace("_", "-").partition("-")[0]
+    short = short_code(wanted)
     code = _CODES.get(wanted) or _CODES.get(short, short)
     if code == "yue" and code not in known:  # Before large-v3, Cantonese counts as Chinese.
         code = "zh"
