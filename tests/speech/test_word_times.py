@@ -53,7 +53,7 @@ def test_words_that_are_read_as_one_share_their_time():
 def test_a_stream_a_file_and_the_command_agree(demo, ears, tmp_path, monkeypatch):
     monkeypatch.setattr(ears.listener, "align", evenly)
     monkeypatch.setattr("omnijax.api.loading.load", lambda *arguments, **options: demo)
-    monkeypatch.setattr("omnijax.cli.say._unwind_on_signals", lambda: None)
+    monkeypatch.setattr("omnijax.cli.say.unwind_on_signals", lambda: None)
     text, options = "Hello there. [pause 1s] Goodbye.", {"seed": 1, "word_timestamps": True}
     stream = demo.stream(text, **options)
     assert stream.words == [] and sum(chunk.shape[1] for chunk in stream) / demo.sample_rate == stream.words[-1].end
