@@ -4,6 +4,8 @@ import numpy as np
 
 # Of the loudest channel's power. A silent second channel leaves a quarter, so less means that the two are opposed.
 _LEAST_POWER_LEFT = 1 / 8
+# MOSS's authors keep the first two of three channels. So do we, unless the third has over this many times their power.
+_THIRD_POWER_DROPPED = 2
 
 
 def remix(audio: np.ndarray, channels: int) -> np.ndarray:
@@ -14,10 +16,12 @@ def remix(audio: np.ndarray, channels: int) -> np.ndarray:
     """
     if len(audio) <= channels or not audio.size:
         return audio if len(audio) == channels else audio[np.arange(channels) % len(audio)]
+    powers = [channel.var() for channel in audio]
+    if len(audio) == 3 and channels == 2 and powers[2] <= _THIRD_POWER_DROPPED * max(powers[:2]):
+        return audio[:2]
     mixed = _folded(audio) if len(audio) > 2 else audio
     if channels == 1:
         mixed = mixed.mean(axis=0, keepdims=True)
-    powers = [channel.var() for channel in audio]
     if max(channel.var() for channel in mixed) < _LEAST_POWER_LEFT * max(powers):
         return audio[[np.argmax(powers)] * channels]
     return mixed

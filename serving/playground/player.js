@@ -5,7 +5,7 @@ const PEAKS_PER_SECOND = 200;
 
 export class Player {
   // `onPlayed` is told how many seconds have been played, and null when playing stops.
-  constructor(canvas, onPlayed) {
+  constructor(canvas, onPlayed = () => {}) {
     this.onPlayed = onPlayed;
     this.canvas = canvas;
     this.chunks = [];

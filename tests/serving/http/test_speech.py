@@ -171,7 +171,7 @@ def test_json_with_a_byte_order_mark(client, encoding):
 
 def test_a_known_data_url_is_not_decoded_again(client, monkeypatch):
     first = speak(client, ref_audio=CLIP_URL, **NATIVE)
-    monkeypatch.setattr("omnijax.serving.schema.base64", None)
+    monkeypatch.setattr("omnijax.serving.schema.pybase64", None)
     assert samples(speak(client, ref_audio=CLIP_URL, **NATIVE)).tolist() == samples(first).tolist()
 
 
