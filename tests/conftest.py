@@ -20,6 +20,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=20
 hypothesis.settings.load_profile("seeded")
 
 
+SLOWEST_FILES = {"test_verify.py", "test_soak.py", "test_word_error.py", "test_train.py", "test_moss_codec.py"}
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the slowest files first, so that no core is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_kernels()):
         pytest.skip(reason)
