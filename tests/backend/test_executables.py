@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
 
 from omnijax.backend.cuda import marks
 from omnijax.backend.executables import source_digest
@@ -19,8 +20,10 @@ ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
 def kept(tmp_path):
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    compilation_cache.reset_cache()  # On a CPU, a program taken from the shared cache cannot be saved again.
     yield lambda: list((tmp_path / "omnijax").glob("*"))
     jax.config.update("jax_compilation_cache_dir", before)
+    compilation_cache.reset_cache()
 
 
 def run(eps=1e-6, rows=ROWS, kind=Norm):

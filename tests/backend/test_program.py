@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
 
 from omnijax.backend import program as program_module
 from omnijax.backend import runtime
@@ -21,8 +22,10 @@ def _gpu_options_and_a_cache(monkeypatch, tmp_path):
     monkeypatch.setattr(runtime, "on_gpu", lambda: True)
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    compilation_cache.reset_cache()  # On a CPU, a program taken from the shared cache cannot be saved again.
     yield
     jax.config.update("jax_compilation_cache_dir", before)
+    compilation_cache.reset_cache()
 
 
 def norm_program(graphs=True):
