@@ -1,11 +1,9 @@
 """Tests how compiled programs are kept on disk, and which may not be captured as a graph."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.experimental.compilation_cache import compilation_cache
 
 from omnijax.backend.cuda import marks
 from omnijax.backend.executables import source_digest
@@ -14,16 +12,6 @@ from omnijax.models.layers import Init, Norm
 from tests.helpers import compilations
 
 ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
-
-
-@pytest.fixture
-def kept(tmp_path):
-    before = jax.config.jax_compilation_cache_dir
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    compilation_cache.reset_cache()  # On a CPU, a program taken from the shared cache cannot be saved again.
-    yield lambda: list((tmp_path / "omnijax").glob("*"))
-    jax.config.update("jax_compilation_cache_dir", before)
-    compilation_cache.reset_cache()
 
 
 def run(eps=1e-6, rows=ROWS, kind=Norm):

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.experimental.compilation_cache import compilation_cache
 
 from omnijax.backend import program as program_module
 from omnijax.backend import runtime
@@ -18,14 +17,8 @@ ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
 
 
 @pytest.fixture(autouse=True)
-def _gpu_options_and_a_cache(monkeypatch, tmp_path):
+def _gpu_options_and_a_cache(monkeypatch, kept):
     monkeypatch.setattr(runtime, "on_gpu", lambda: True)
-    before = jax.config.jax_compilation_cache_dir
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    compilation_cache.reset_cache()  # On a CPU, a program taken from the shared cache cannot be saved again.
-    yield
-    jax.config.update("jax_compilation_cache_dir", before)
-    compilation_cache.reset_cache()
 
 
 def norm_program(graphs=True):
