@@ -11,6 +11,7 @@ import jax
 from flax import nnx
 
 from omnijax.backend.program import State
+from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.sampling import Sampling
 from omnijax.models.transformer import PagedTransformer
 from omnijax.pallas_kernels import Segments
@@ -41,8 +42,8 @@ class TalkerModel(nnx.Module, abc.ABC):
         """Rearranges the weights in place, to compile slower and run faster on a CPU. By default it does nothing."""
 
     @abc.abstractmethod
-    def embed(self, rows: jax.Array) -> jax.Array:
-        """Embeds rows [rows, 1 + Q] as the backbone's input [rows, width]."""
+    def embed(self, rows: jax.Array, look_up: LookUp = look_up) -> jax.Array:
+        """Embeds rows [rows, 1 + Q] as the backbone's input [rows, width]. `look_up` reads the codes' tables."""
 
     @abc.abstractmethod
     def empty_history(self, slots: int) -> State:
@@ -59,6 +60,13 @@ class TalkerModel(nnx.Module, abc.ABC):
         At frame 0, `history` is what the slot's previous stream left. It must be ignored then, unless `read_rows` has
         cleared it at position 0.
         """
+
+    def force(self, hidden: jax.Array, rows: jax.Array, operations: Operations = AS_SERVED) -> Forced:
+        """Scores rows [rows, 1 + Q] as if each were drawn from its line of hidden [rows, width].
+
+        Scoring and training need this, and speaking does not.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no teacher-forced pass")
 
 
 @dataclasses.dataclass(frozen=True)

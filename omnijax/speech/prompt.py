@@ -26,6 +26,24 @@ class Prompt(NamedTuple):
     carried_rows: int = 0  # the first rows, which earlier turns had too
     shared_rows: int = 0  # the first rows, which every prompt in this voice has
     audio_rows: int | None = None  # how many rows hold a frame, if a text row's codes do not tell it from those
+    redrawn: np.ndarray | None = None  # the frames after the primer of what the speech continues, if it has more
+
+
+class Layout(NamedTuple):
+    """Holds a prompt and its speech as the rows that the backbone reads, up to those that end the speech."""
+
+    rows: np.ndarray  # int32 [rows, 1 + Q]
+    learnt: np.ndarray  # bool, of the same shape: the entries that the authors' loss counts
+    places: np.ndarray  # int32 [frames, Q]: the row that holds each code
+
+    @classmethod
+    def of(cls, prompt: Prompt, later: np.ndarray, frames: np.ndarray, delays: np.ndarray | int = 0) -> "Layout":
+        """Puts the rows `later` after a prompt. Frame f lies in row f of them, or for each codebook `delays` later."""
+        rows, codebooks = np.vstack([prompt.rows, later]).astype(np.int32), np.arange(frames.shape[1])
+        places = (len(prompt.rows) + np.indices(frames.shape)[0] + delays).astype(np.int32)
+        learnt = np.zeros(rows.shape, bool)
+        learnt[len(prompt.rows) :, 0] = learnt[places, 1 + codebooks] = True
+        return cls(rows, learnt, places)
 
 
 class Turn(NamedTuple):
@@ -66,6 +84,13 @@ class PromptBuilder(abc.ABC):
     @abc.abstractmethod
     def build(self, text: str, references: SpeakerCodes, options: Options, before: Sequence[Turn] = ()) -> Prompt:
         """Returns the prompt for `text` in the voices of `references`. The speech goes on from the turns `before`."""
+
+    def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
+        """Returns the rows of a prompt and then of frames [frames, Q], for scoring and training.
+
+        They are as the authors' training data has them, or `as_drawn`, as the talker would have drawn them.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot lay speech out as rows")
 
     def pieces(self, text: str, most: int, *, by_sentence: bool) -> list[str]:
         """Cuts a text into pieces of up to `most` letters' worth, one for each prompt."""

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from omnijax.families.moss_local.model import LocalTalker, look_up
+from omnijax.families.moss_local.model import LocalTalker
+from omnijax.models.forcing import look_up
 from omnijax.pallas_kernels import use_implementation
 from omnijax.training.forward import Adapter, Mode, run_layers
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from omnijax.models.depth import Choose, draw_codes
+from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.interfaces import Drawn, TalkerModel
 from omnijax.models.layers import Init, entry, project
 from omnijax.models.sampling import Sampling, draw_filtered, penalise
@@ -79,9 +80,9 @@ class Audio8Talker(TalkerModel):
         self.backbone.unstack()
         self.depth.unstack()
 
-    def embed(self, rows: jax.Array) -> jax.Array:
+    def embed(self, rows: jax.Array, look_up: LookUp = look_up) -> jax.Array:
         ids, first = rows[:, 0], self.config.first_code_id
-        audio = self.audio_table[...][rows[:, 1:] + jnp.arange(self.num_codebooks) * self.codebook_size]
+        audio = look_up(self.audio_table[...].reshape(self.num_codebooks, self.codebook_size, -1), rows[:, 1:])
         is_frame = (ids >= first) & (ids < first + self.codebook_size)
         return self.text_table[...][ids] + jnp.where(is_frame[:, None], audio.sum(axis=1, dtype=jnp.float32), 0)
 
@@ -117,6 +118,15 @@ class Audio8Talker(TalkerModel):
     def first_logits(self, hidden: jax.Array) -> jax.Array:
         """Scores the K first codes and then the end, [streams, K + 1]."""
         return project(hidden, self.first_head[...], jnp.float32)[:, : self.codebook_size + 1]
+
+    def force(self, hidden: jax.Array, rows: jax.Array, operations: Operations = AS_SERVED) -> Forced:
+        """Scores rows. The authors' loss judges the first code twice: as a text id, and by the depth model too."""
+        earlier = operations.look_up(self.depth_table[...][None], rows[:, 1:-1].reshape(-1, 1))
+        inputs = jnp.concatenate([hidden[:, None], earlier.reshape(len(rows), -1, hidden.shape[1])], axis=1)
+        by_depth = operations.score(operations.run_depth(self.depth, inputs), self.depth_head[...])
+        later = jnp.pad(by_depth[:, 1:], ((0, 0), (0, 0), (0, 1)), constant_values=-jnp.inf)
+        logits = jnp.concatenate([self.first_logits(hidden)[:, None], later], axis=1)
+        return Forced(logits, operations.score(hidden, self.text_table[...]), rows[:, 0], learnt_logits=by_depth)
 
     @jax.named_scope("depth")
     def run_depth(self, hidden: jax.Array, first: jax.Array, choose: Choose) -> tuple[jax.Array, jax.Array]:

@@ -9,6 +9,7 @@ from omnijax.errors import InputError
 from omnijax.families.audio8.model import Audio8Talker
 from omnijax.options import Options
 from omnijax.speech.prompt import (
+    Layout,
     Prompt,
     PromptBuilder,
     SpeakerCodes,
@@ -74,6 +75,9 @@ class Audio8Prompts(PromptBuilder):
             shared_rows=len(head) if clips else 0,
             audio_rows=sum(map(len, clips)),
         )
+
+    def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
+        return Layout.of(prompt, np.vstack([self.frame_rows(frames), self._fixed("<|im_end|>\n")]), frames)
 
     def frame_rows(self, frames: np.ndarray) -> np.ndarray:
         """Returns the row of each of frames [frames, Q]."""

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.interfaces import Drawn, TalkerModel
-from omnijax.models.layers import Init, project
+from omnijax.models.layers import Init
 from omnijax.models.sampling import Sampling, best_of, draw, draw_code, temper
 from omnijax.models.transformer import PagedTransformer, TransformerConfig
 from omnijax.pallas_kernels import Segments
@@ -72,8 +73,8 @@ class DelayTalker(TalkerModel):
         self.text_head = init.matrix(config.vocab_size, width)
         self.audio_heads = init.matrix(config.num_codebooks, config.codebook_size, width)  # The pad is never drawn.
 
-    def embed(self, rows: jax.Array) -> jax.Array:
-        audio = self.audio_tables[...][jnp.arange(self.num_codebooks), rows[:, 1:]]
+    def embed(self, rows: jax.Array, look_up: LookUp = look_up) -> jax.Array:
+        audio = look_up(self.audio_tables[...], rows[:, 1:])
         return self.text_table[...][rows[:, 0]] + audio.sum(axis=1, dtype=jnp.float32)
 
     def empty_history(self, slots: int) -> DelayHistory:
@@ -96,11 +97,15 @@ class DelayTalker(TalkerModel):
         owner, pool = jnp.where(where.valid, where.slot, nowhere)[:, None], jnp.minimum(jnp.arange(count), 1)
         return DelayHistory(recent, seen.at[owner, pool, rows[:, 1:]].set(True, mode="drop"))
 
-    def logits(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def logits(self, hidden: jax.Array, operations: Operations = AS_SERVED) -> tuple[jax.Array, jax.Array]:
         """Returns the logits of the text id, [streams, vocabulary], and of the codes, [streams, Q, codebook size]."""
         heads = self.audio_heads[...]
-        audio = project(hidden, heads.reshape(-1, heads.shape[-1]), jnp.float32)
-        return project(hidden, self.text_head[...], jnp.float32), audio.reshape(len(hidden), *heads.shape[:2])
+        audio = operations.score(hidden, heads.reshape(-1, heads.shape[-1]))
+        return operations.score(hidden, self.text_head[...]), audio.reshape(len(hidden), *heads.shape[:2])
+
+    def force(self, hidden: jax.Array, rows: jax.Array, operations: Operations = AS_SERVED) -> Forced:
+        text_logits, logits = self.logits(hidden, operations)
+        return Forced(logits, text_logits, rows[:, 0])
 
     @jax.named_scope("heads")
     def draw_frame(self, hidden: jax.Array, history: DelayHistory, sampling: Sampling) -> tuple[Drawn, DelayHistory]:

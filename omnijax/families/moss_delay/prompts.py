@@ -13,6 +13,7 @@ from omnijax.families.moss_delay.normalising import normalised
 from omnijax.options import Options
 from omnijax.speech import template
 from omnijax.speech.prompt import (
+    Layout,
     Prompt,
     PromptBuilder,
     SpeakerCodes,
@@ -88,7 +89,21 @@ class DelayPrompts(PromptBuilder):
         blocks += [self._rows([tokens.audio_start]), audio_rows(tokens.speaking, self._delayed(prefix)[: len(prefix)])]
         primer = prefix[: max(len(prefix) - self._num_codebooks + 1, 0)]
         # The authors cut one frame more than the prefix from the sound.
-        return Prompt(np.concatenate(blocks), primer, unplayed=len(prefix) + 1 - len(primer), shared_rows=shared)
+        redrawn = prefix[len(primer) :]
+        return Prompt(np.concatenate(blocks), primer, unplayed=len(redrawn) + 1, shared_rows=shared, redrawn=redrawn)
+
+    def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
+        """Returns the rows of a prompt and its block of speech.
+
+        The talker draws its last frame's first code in a `closing` row. In training data that is a `speaking` row.
+        """
+        tokens, codebooks = self._tokens, np.arange(self._num_codebooks)
+        opening = self._rows([tokens.audio_start] if prompt.redrawn is None else [])
+        prefix = prompt.primer if prompt.redrawn is None else np.vstack([prompt.primer, prompt.redrawn])
+        block = audio_rows(tokens.closing, self._delayed(np.vstack([prefix, frames]))[len(prefix) :])
+        block[: len(frames) - as_drawn, 0] = tokens.speaking
+        ending = self._rows([tokens.audio_end, tokens.turn_end, *self.tokenizer.template("\n")])
+        return Layout.of(prompt, np.vstack([opening, block, ending]), frames, len(opening) + codebooks)
 
     def _reference_entries(self, references: SpeakerCodes) -> list[tuple[str, np.ndarray | None]]:
         """Returns the label and codes of each entry in the prompt's list of references."""

@@ -1,13 +1,13 @@
 """Implements the Local talker (MOSS-TTS-Local-Transformer-v1.5): a Qwen3 backbone, and a depth transformer."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from omnijax.models.depth import Choose, draw_codes
+from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.interfaces import Drawn, TalkerModel
 from omnijax.models.layers import Init, Linear, entry
 from omnijax.models.sampling import Sampling, draw, draw_code, temper
@@ -50,11 +50,6 @@ class DepthPass(NamedTuple):
     stop_logits: jax.Array  # [streams, 2]: go on, stop
 
 
-def look_up(tables: jax.Array, codes: jax.Array) -> jax.Array:
-    """Looks up codes [rows, Q] in tables [Q, entries, width], and returns [rows, Q, width]."""
-    return tables[jnp.arange(len(tables)), codes]
-
-
 class LocalTalker(TalkerModel):
     """Draws the stop decision and then the codes of a frame, one after another."""
 
@@ -70,7 +65,7 @@ class LocalTalker(TalkerModel):
         self.depth = DepthTransformer(config.depth, init)
         self.stop_head = Linear(width, 2, init)
 
-    def embed(self, rows: jax.Array, look_up: Callable[[jax.Array, jax.Array], jax.Array] = look_up) -> jax.Array:
+    def embed(self, rows: jax.Array, look_up: LookUp = look_up) -> jax.Array:
         codes = rows[:, 1:]
         audio = look_up(self.audio_tables[...], codes)
         audio = jnp.where((codes != self.config.tokens.audio_pad)[..., None], audio, 0)
@@ -91,11 +86,19 @@ class LocalTalker(TalkerModel):
         row = jnp.pad(frame.codes, ((0, 0), (1, 0)), constant_values=self.config.tokens.assistant_slot)
         return Drawn(row, frame.codes, stop == 1), seen | jax.nn.one_hot(frame.codes, self.codebook_size, dtype=bool)
 
+    def force(self, hidden: jax.Array, rows: jax.Array, operations: Operations = AS_SERVED) -> Forced:
+        tables = self.audio_tables[...]
+        earlier = operations.look_up(tables[:-1], rows[:, 1:-1])
+        outputs = operations.run_depth(self.depth, jnp.concatenate([hidden[:, None], earlier], axis=1))
+        logits, stops = operations.score_each(outputs, self._heads()), rows[:, 0] == self.config.tokens.audio_end
+        return Forced(logits, self.stop_head(outputs[:, 0], jnp.float32), stops.astype(jnp.int32))
+
     @jax.named_scope("depth")
     def run_depth(self, hidden: jax.Array, choose: Choose) -> DepthPass:
         """Runs the depth transformer on hidden [streams, width]. `choose(k, logits)` gives codebook k's codes."""
-        tables = self.audio_tables[...]
-        heads = tables if self.audio_heads is None else self.audio_heads[...]
         cache = self.depth.empty_cache(self.num_codebooks, len(hidden))
-        frame = draw_codes(self.depth, hidden, cache, tables, heads, choose)
+        frame = draw_codes(self.depth, hidden, cache, self.audio_tables[...], self._heads(), choose)
         return DepthPass(frame.codes, frame.logits, frame.outputs, self.stop_head(frame.first_output, jnp.float32))
+
+    def _heads(self) -> jax.Array:
+        return (self.audio_tables if self.audio_heads is None else self.audio_heads)[...]

@@ -9,6 +9,7 @@ from omnijax.families.moss_local.model import LocalTalker
 from omnijax.options import Options
 from omnijax.speech import template
 from omnijax.speech.prompt import (
+    Layout,
     Prompt,
     PromptBuilder,
     SpeakerCodes,
@@ -77,6 +78,13 @@ class LocalPrompts(PromptBuilder):
         shared = len(voice) + len(form) * options.keys().isdisjoint(_CHANGING_FIELDS)
         has_voice = bool(parts or (len(primer) and not before))
         return Prompt(np.concatenate([voice, form, words, self._tail, spoken]), primer, shared_rows=shared * has_voice)
+
+    def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
+        tokens = self._tokens
+        later = np.vstack([audio_rows(tokens.assistant_slot, frames), self._text_rows([tokens.audio_end])])
+        layout = Layout.of(prompt, later, frames)
+        layout.learnt[:, 1:] &= layout.rows[:, 1:] != tokens.audio_pad  # in codebooks that are not used
+        return layout
 
     def _joined(self, transcript: str, text: str) -> str:
         """Returns a reference's transcript followed by the text to speak."""

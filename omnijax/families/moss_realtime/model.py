@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from omnijax.models.depth import Choose, Codes, draw_codes
+from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.interfaces import Drawn, TalkerModel
 from omnijax.models.layers import Init, entry
 from omnijax.models.sampling import Sampling, draw_code
@@ -68,9 +69,9 @@ class RealtimeTalker(TalkerModel):
         self.depth = DepthTransformer(config.depth, init)
         self.audio_heads = init.matrix(config.num_codebooks, config.table_size, width)
 
-    def embed(self, rows: jax.Array) -> jax.Array:
+    def embed(self, rows: jax.Array, look_up: LookUp = look_up) -> jax.Array:
         codes = rows[:, 1:]
-        audio = self.audio_tables[...][jnp.arange(self.num_codebooks), codes]
+        audio = look_up(self.audio_tables[...], codes)
         audio = jnp.where((codes != self.config.audio_pad)[..., None], audio, 0)
         return self.text_table[...][rows[:, 0]] + audio.sum(axis=1, dtype=jnp.float32)
 
@@ -90,6 +91,11 @@ class RealtimeTalker(TalkerModel):
         history = jnp.where(jax.nn.one_hot(codes, config.table_size, dtype=bool), index + 1, history)
         row = jnp.pad(codes, ((0, 0), (1, 0)), constant_values=config.text_pad)
         return Drawn(row, codes, codes[:, 0] == config.audio_end), history
+
+    def force(self, hidden: jax.Array, rows: jax.Array, operations: Operations = AS_SERVED) -> Forced:
+        earlier = operations.look_up(self.depth_tables[...], rows[:, 1:-1])
+        outputs = operations.run_depth(self.depth, jnp.concatenate([hidden[:, None], earlier], axis=1))
+        return Forced(operations.score_each(outputs, self.audio_heads[...]))
 
     @jax.named_scope("depth")
     def run_depth(self, hidden: jax.Array, choose: Choose) -> Codes:

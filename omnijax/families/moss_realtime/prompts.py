@@ -10,6 +10,7 @@ from omnijax.errors import InputError
 from omnijax.families.moss_realtime.model import RealtimeTalker
 from omnijax.options import Options
 from omnijax.speech.prompt import (
+    Layout,
     LivePromptBuilder,
     Prompt,
     SpeakerCodes,
@@ -80,6 +81,15 @@ class RealtimePrompts(LivePromptBuilder):
         rows[-1, 1] = config.audio_start
         primer, shared = np.zeros((0, config.num_codebooks), np.int32), sum(map(len, system)) if clips else 0
         return Prompt(rows, primer, carried_rows=len(carried), shared_rows=shared)
+
+    def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
+        """Returns the rows of a prompt, its frames and the end mark, beside as much of the text as they reach."""
+        config = self._config
+        later = np.vstack([audio_rows(config.text_pad, frames), self._rows([config.text_pad])])
+        later[: len(prompt.later_ids), 0], later[-1, 1] = prompt.later_ids[: len(later)], config.audio_end
+        layout = Layout.of(prompt, later, frames)
+        layout.learnt[:, 0], layout.learnt[-1, 1] = False, True
+        return layout
 
     def cut(self, text: str) -> tuple[list[str], str]:
         """Cuts arriving text at each mark that follows a few characters, and a long remainder at its last space."""
