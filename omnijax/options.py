@@ -12,6 +12,11 @@ from omnijax.errors import InputError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+Rule = tuple[Callable[[Any], bool], str]
+"""Holds an option's test, and the words for what passes it."""
+
+FLAG: Rule = (lambda x: isinstance(x, bool), "True or False")
+
 
 class Options(TypedDict, total=False):
     """Lists the options of a request. One that is left out, or None, takes the model's own default."""
@@ -89,12 +94,21 @@ def _number_in(least: float, most: float) -> Callable[[Any], bool]:
     return lambda x: isinstance(x, numbers.Real) and not isinstance(x, bool) and not x < least and x <= most
 
 
+def number_rule(least: float, most: float) -> Rule:
+    """Returns the rule for a number within those limits."""
+    return _number_in(least, most), f"a number from {least:g} to {most:g}"
+
+
+def integer_rule(least: int, most: float = math.inf, wanted: str = "") -> Rule:
+    """Returns the rule for a whole number within those limits. `wanted` must name an upper limit that matters."""
+    return _integer_in(least, most), wanted or f"a whole number, {least} or more"
+
+
 def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:
     return (lambda x: isinstance(x, str) and x in choices), " or ".join(choices)
 
 
 _TEXT = (is_text, "valid Unicode text")
-_FLAG = (lambda x: isinstance(x, bool), "True or False")
 _CODES = (lambda x: hasattr(x, "__len__") and not isinstance(x, str | bytes), "codes [frames, Q]")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "ref_text": _TEXT,
@@ -111,16 +125,16 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "repetition_penalty": (_number_in(0.001, 1000), "a number from 0.001 to 1000"),
     "stop_temperature": (_number_in(0, 1000), "a number from 0 to 1000"),
     "repetition_window": (_integer_in(1), "a whole number, 1 or more"),
-    "greedy": _FLAG,
+    "greedy": FLAG,
     "seed": (_integer_in(-(2**63), 2**64 - 1), "a 64-bit integer"),
     "max_frames": (_integer_in(1), "a whole number, 1 or more"),
     "split": _one_of("auto", "sentence", "none"),
-    "normalize": _FLAG,
+    "normalize": FLAG,
     "pronunciations": (lambda x: isinstance(x, Mapping), "a mapping from each word to its respelling"),
-    "word_timestamps": _FLAG,
+    "word_timestamps": FLAG,
     "transcriber": (lambda x: isinstance(x, str | os.PathLike), "an alias, a hub id or a folder"),
     "num_codebooks": (_integer_in(1), "a whole number, 1 or more"),
-    "allow_special_tokens": _FLAG,
+    "allow_special_tokens": FLAG,
     "prefix_codes": _CODES,
     "user_text": _TEXT,
     "user_codes": _CODES,

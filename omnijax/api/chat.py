@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from omnijax.api.duplex import DuplexSession
 from omnijax.api.transcriber import Transcriber
 from omnijax.audio.reading import to_float
 from omnijax.audio.writing import Layout, writing_file
 from omnijax.chat.model import VOCODER, ChatModel, ChatPrompts, DecodeClip
 from omnijax.chat.script import ChatEvent, ChatScript, Outcome, Usage
 from omnijax.chat.turns import Turn, TurnMaker
+from omnijax.duplex.conversation import Conversations
 from omnijax.engine.client import EngineClient
 from omnijax.engine.request import FinishReason, TransformInput
 from omnijax.engine.script import ScriptRunner
@@ -81,6 +83,7 @@ class Chat:
         self.name, self.model, self.prompts, self.engine = name, model, prompts, engine
         self.turns, self.voices, self.sample_rate = TurnMaker(prompts, engine), prompts.voices, prompts.sample_rate
         self.transcriber, self._has_warned = transcriber, False
+        self.conversations = prompts.duplex and Conversations(prompts.duplex, engine)
 
     def reply(
         self,
@@ -131,6 +134,29 @@ class Chat:
         """Yields the text and the speech of `reply` as they are made. The speech is decoded in the authors' windows."""
         given = {"speak": speak, "voice": voice, "greedy": greedy, "seed": seed, "max_tokens": max_tokens}
         return ReplyStream(self._events(self._turn(messages, {**given, "noise": noise, **options}, streamed=True)))
+
+    def duplex(
+        self,
+        instructions: str | None = None,
+        ref_audio: Any = None,
+        greedy: bool = False,
+        seed: int | None = None,
+        **options: Any,
+    ) -> DuplexSession:
+        """Opens a conversation in which the model listens while it speaks.
+
+        Args:
+            instructions: The system prompt. By default the authors'.
+            ref_audio: A clip of the voice, which the model also hears. Without one it speaks in its sample voice.
+            greedy: Takes the likeliest token and code everywhere.
+            seed: Fixes the text, the codes and the noise. It is random by default.
+            options: The other fields of `DuplexOptions`.
+        """
+        if not self.conversations:
+            raise InputError(f"{self.name} does not converse in full duplex; use reply or stream, or load minicpm-o")
+        self.engine.use_changed_weights()
+        given = {"instructions": instructions, "greedy": greedy, "seed": seed, **options}
+        return DuplexSession(self.conversations, self.conversations.options(given), ref_audio)
 
     def warm_up(self) -> None:
         """Compiles every program of the engine now, so that no stream does."""

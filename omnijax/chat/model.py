@@ -10,6 +10,7 @@ from flax import nnx
 from omnijax.chat.messages import MediaPart, Message
 from omnijax.chat.options import ChatOptions
 from omnijax.convert.checkpoint import Checkpoint
+from omnijax.duplex.conversation import DuplexPrompts
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.request import GeneratorInput, Mark, TransformInput
 from omnijax.text.tokenizer import Tokenizer
@@ -73,6 +74,7 @@ class ChatPrompts(abc.ABC):
     speech_system: str  # the system message that speech needs
     defaults: ChatOptions
     served_pixels: int  # the most that a server lets a picture keep, so that its encoder has been compiled
+    duplex: DuplexPrompts | None = None  # if the model also converses in full duplex
 
     @abc.abstractmethod
     def open_media(self, part: MediaPart, options: ChatOptions) -> Sequence[Medium]:

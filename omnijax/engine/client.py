@@ -1,12 +1,13 @@
 """What the rest of the project knows of an engine, whether it is in this process, in another, or one of several."""
 
 import queue
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from omnijax.engine.request import Chunk, Event, Failed, Finished, Request, Sink
-from omnijax.errors import OverloadedError
+from omnijax.errors import InputError, OverloadedError
 from omnijax.models.interfaces import CodecFormat
 
 
@@ -33,6 +34,12 @@ class Load(NamedTuple):
     background_running: int = 0  # those of the running that nobody is listening to
     background_waiting: int = 0
     shared_rows: int = 0  # prompt rows that were taken from a shared prefix, since the start
+    conversations: int = 0  # in full duplex
+    max_conversations: int = 0  # how many the memory and the time allow now
+    speaking: int = 0  # conversations that hold a talker and a vocoder
+    units: int = 0  # answered, since the start
+    late_units: int = 0  # those of them that came in real time, and took over half a second
+    deferred_turns: int = 0  # units that had to listen, since every talker and vocoder was in use
 
     @property
     def healthy(self) -> bool:
@@ -48,6 +55,13 @@ class Load(NamedTuple):
         if 0 <= self.max_queue <= ahead - at_once:
             raise OverloadedError(f"the server is busy: {at_once} requests are running and {self.max_queue} wait")
 
+    def check_room_for_conversation(self) -> None:
+        """Raises if a new conversation would be refused."""
+        if self.conversations >= self.max_conversations:
+            raise OverloadedError(
+                f"the server is full: it can keep {self.conversations} conversations in real time; try again later"
+            )
+
 
 class Handle(Protocol):
     """Steers a request that has been submitted. Each call posts a message, and returns at once."""
@@ -60,6 +74,16 @@ class Handle(Protocol):
 
     def cancel(self) -> None:
         """Ends the request with `Failed`, unless it has ended, and frees its slot."""
+
+
+class Line(Protocol):
+    """Steers a conversation, which unlike a request has no end of its own. Each call returns at once."""
+
+    def send(self, message: Any) -> None:
+        """Passes plain data, which must not be changed afterwards, to the chain that holds the conversation."""
+
+    def close(self) -> None:
+        """Ends the conversation with `Failed`, unless it has ended, and frees all that it holds."""
 
 
 class EngineClient(Protocol):
@@ -78,6 +102,14 @@ class EngineClient(Protocol):
 
         Those with the same `topic`, a digest, get the same engine and so its cache, unless it is much the busiest.
         """
+        return self
+
+    def connect(self, opening: Any, sink: Callable[[Any], None]) -> Line:
+        """Opens a conversation. Its events end with one `Failed`. A refusal is raised here, or is that event."""
+        raise InputError("this model does not converse in full duplex; minicpm-o does")
+
+    def choose_for_conversation(self) -> "EngineClient":
+        """Returns the one engine that has the most room for a conversation."""
         return self
 
     def warm_up(self) -> None:

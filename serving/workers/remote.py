@@ -11,10 +11,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from omnijax.engine.client import EngineClient, EngineInfo, Handle, Load
+from omnijax.engine.client import EngineClient, EngineInfo, Handle, Line, Load
 from omnijax.engine.request import Chunk, Event, Failed, Finished, Request, Sink
 from omnijax.errors import EngineError
 from omnijax.serving.workers.link import Link, portable
@@ -61,9 +62,14 @@ class RemoteEngine(EngineClient):
         self._link.ask("submit", number, request).add_done_callback(functools.partial(self._on_submitted, number))
         return _RemoteHandle(self._link, number)
 
-    def on_event(self, number: int, event: Event) -> None:
+    def connect(self, opening: Any, sink: Callable[[Any], None]) -> Line:
+        self._sinks[number := next(self._numbers)] = sink
+        self._link.ask("connect", number, opening).add_done_callback(functools.partial(self._on_submitted, number))
+        return _RemoteLine(self._link, number)
+
+    def on_event(self, number: int, event: Any) -> None:
         """Passes an event from the engine's process to the request's sink. A sink that raises ends its request."""
-        if sink := self._sinks.get(number) if isinstance(event, Chunk) else self._sinks.pop(number, None):
+        if sink := self._sinks.pop(number, None) if isinstance(event, Finished | Failed) else self._sinks.get(number):
             try:
                 sink(event)
             except Exception as error:
@@ -98,12 +104,24 @@ class _RemoteHandle(Handle):
         self._link.tell("cancel", self._number)
 
 
+class _RemoteLine(Line):
+    def __init__(self, link: Link, number: int) -> None:
+        self._link, self._number = link, number
+
+    def send(self, message: Any) -> None:
+        self._link.tell("send", self._number, message)
+
+    def close(self) -> None:
+        self._link.tell("cancel", self._number)
+
+
 class EngineHost:
     """Serves an engine to the `RemoteEngine` at the other end of a socket. `publish` shows that one the load."""
 
     def __init__(self, engine: EngineClient, end: socket.socket, publish: Callable[[], None]) -> None:
         self._engine, self._publish, self._link = engine, publish, Link(end)
         self._handles: dict[int, Handle] = {}
+        self._lines: dict[int, Line] = {}
         self._lock = threading.Lock()  # A request can end before `submit` has returned its handle.
         self._link.start(self, on_end=self._cancel_all)
 
@@ -119,14 +137,35 @@ class EngineHost:
         if handle := self._handles.get(number):
             handle.append(stage, items, last=last, max_frames=max_frames)
 
+    def connect(self, number: int, opening: Any) -> None:
+        """Opens a conversation under the worker's number for it. A refusal is this call's error."""
+        with self._lock:
+            self._lines[number] = self._engine.connect(opening, functools.partial(self._pass_on_line, number))
+        self._publish()
+
+    def send(self, number: int, message: Any) -> None:
+        """Carries out `Line.send`."""
+        if line := self._lines.get(number):
+            line.send(message)
+
     def cancel(self, number: int) -> None:
-        """Carries out `Handle.cancel`."""
+        """Carries out `Handle.cancel` or `Line.close`."""
         if handle := self._handles.pop(number, None):
             handle.cancel()
+        if line := self._lines.pop(number, None):
+            line.close()
 
     def _cancel_all(self) -> None:
-        for number in list(self._handles):
+        for number in [*self._handles, *self._lines]:
             self.cancel(number)
+
+    def _pass_on_line(self, number: int, event: Any) -> None:
+        if isinstance(event, Failed):
+            with self._lock:
+                self._lines.pop(number, None)
+            self._publish()
+            event = Failed(portable(event.error))
+        self._link.tell("on_event", number, event)
 
     def _pass_on(self, number: int, holds_slot: bool, event: Event) -> None:
         if isinstance(event, Chunk):
