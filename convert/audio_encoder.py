@@ -3,7 +3,7 @@
 import numpy as np
 
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.table import Part, Rules, joined, stacked, tensor
+from omnijax.convert.table import Part, Rules, joined, stacked, tensor, with_bias
 from omnijax.models.audio_encoder import TAPS, AudioEncoderConfig
 from omnijax.models.mel import LogMel
 from omnijax.models.transformer import ACTIVATIONS, TransformerConfig
@@ -49,9 +49,6 @@ def audio_encoder_rules(c: AudioEncoderConfig, source: str, target: str) -> Rule
 
 def stack_rules(c: TransformerConfig, source: str, target: str) -> Rules:
     """Maps the layers and final norm stored under `source` to the transformer at `target`."""
-
-    def with_bias(path: str, name: str, *shape: int) -> dict[str, Part]:
-        return {f"{path}.weight": tensor(f"{name}.weight", *shape), f"{path}.bias": tensor(f"{name}.bias", shape[0])}
 
     def layer(name: str) -> dict[str, Part]:
         cross = {

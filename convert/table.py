@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
@@ -42,6 +43,11 @@ Rules = dict[str, Part | list[Part]]
 def tensor(name: str, *shape: int) -> Part:
     """Returns a part that uses one stored tensor unchanged."""
     return Part({name: shape})
+
+
+def with_bias(path: str, name: str, *shape: int) -> dict[str, Part]:
+    """Returns the rules of the linear layer or norm at `path`, whose weight and bias are stored under `name`."""
+    return {f"{path}.weight": tensor(f"{name}.weight", *shape), f"{path}.bias": tensor(f"{name}.bias", shape[0])}
 
 
 def joined(*parts: Part) -> Part:
@@ -120,6 +126,13 @@ class NameTable(Generic[Model]):
                     job.result()
                 parameters[path].set_value(place(path, value) if place else jax.device_put(value))
         return model
+
+
+def table_of_parts(make: Callable[..., Model], tables: Mapping[str, NameTable]) -> NameTable[Model]:
+    """Returns the table of a model with an attribute for each of `tables`. `make` gets their `make`s and an `Init`."""
+    rules = {f"{name}.{path}": rule for name, table in tables.items() for path, rule in table.rules.items()}
+    unused = {name: shape for table in tables.values() for name, shape in table.unused.items()}
+    return NameTable(functools.partial(make, {name: table.make for name, table in tables.items()}), rules, unused)
 
 
 def parameters_of(model: nnx.Module) -> dict[str, Any]:

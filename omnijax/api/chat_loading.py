@@ -22,7 +22,7 @@ from omnijax.engine.local import LocalEngine
 from omnijax.engine.plan import context_rows, is_small, make_plan
 from omnijax.errors import InputError
 from omnijax.families.random_models import random_chat
-from omnijax.families.registry import checked_table
+from omnijax.families.registry import checked_table, with_side_parts
 from omnijax.families.sources import Source, open_part
 
 
@@ -81,7 +81,7 @@ def remote_chat(model: Source, random_weights: bool, engine: EngineClient) -> Ch
 @contextlib.contextmanager
 def _opened(model: Source, random_weights: bool) -> Iterator[tuple[Checkpoint, NameTable[ChatModel]]]:
     if not random_weights:
-        yield (files := open_part(model, "chat")), checked_table(files)
+        yield with_side_parts(files := open_part(model, "chat"), checked_table(files))
         return
     with tempfile.TemporaryDirectory() as folder:
-        yield random_chat(os.fspath(model), Path(folder))
+        yield with_side_parts(*random_chat(os.fspath(model), Path(folder)))

@@ -10,7 +10,7 @@ from omnijax.convert.store import check_destination, write_store
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
 from omnijax.families.pairing import checked_pair
-from omnijax.families.registry import checked_table, family_of, with_variant
+from omnijax.families.registry import checked_table, family_of, with_side_parts, with_variant
 from omnijax.families.sources import Source, open_source, with_codec
 
 
@@ -36,6 +36,8 @@ def convert(
         raise CheckpointError(f"{os.fspath(source)} is itself a {min(parts)}, so it takes no --codec or --variant")
     else:
         tables = {role: checked_table(part) for role, part in parts.items()}
+        for role, part in parts.items():
+            with_side_parts(part, tables[role])
     parts = {role: _in_loading_order(part, tables[role]) for role, part in parts.items()}
 
     total = sum(info.num_bytes for part in parts.values() for info in part.tensors.values())

@@ -42,6 +42,14 @@ class RandomChat(NamedTuple):
 
     config: Mapping[str, Any]
     never_stop: Mapping[str, Fixed]
+    control_ids: Mapping[str, int] = {}  # by spelling, of a model that looks them up in its tokenizer
+
+
+class SidePart(NamedTuple):
+    """Holds a part of a model that chats whose weights lie in a file of their own, which `convert` keeps as it is."""
+
+    checkpoint: Checkpoint
+    table: NameTable
 
 
 class BundledCodec(NamedTuple):
@@ -69,5 +77,7 @@ class Family(NamedTuple):
     sample_rate: int | None = None  # of a talker's codec, where config.json does not state it
     published: Mapping[str, Callable[[ConfigFile], bool]] = {}  # by a codec's hub id: whether a config has its sizes
     bundled_codec: BundledCodec | None = None
+    # By the model's attribute. It is given the files of random weights too, which have no tensors.
+    side_parts: Callable[[Checkpoint], Mapping[str, SidePart]] = lambda files: {}
     listener: Callable[[Any, Checkpoint], Listener] | None = None  # from a transcriber with no weights, and its files
     random_transcribers: Mapping[str, Mapping[str, Any]] = {}  # by alias: the contents of each JSON file

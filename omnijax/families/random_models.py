@@ -106,12 +106,19 @@ def random_chat(name: str, folder: Path) -> tuple[Checkpoint, RandomTable]:
     """Writes the files of the model that chats with this alias to `folder`, and returns them with its table."""
     if (model := RANDOM_CHATS.get(name)) is None:
         raise InputError(f"there are random models that chat for {', '.join(RANDOM_CHATS)}, not for {name!r}")
-    files = _write_files(name, folder, {"config.json": model.config})
+    files = _write_files(name, folder, {"config.json": model.config, "tokenizer.json": _tokenizer(model.control_ids)})
     return files, RandomTable(family_of(files.config).table(files.config, ()).make, {}, fixed=model.never_stop)
 
 
+def _tokenizer(control_ids: Mapping[str, int]) -> dict[str, Any]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    added = [{"id": token, "content": spelling, **flags} for spelling, token in control_ids.items()]
+    words = WORD_TOKENIZER["model"]
+    return WORD_TOKENIZER | {"added_tokens": added, "model": words | {"vocab": {**words["vocab"], **control_ids}}}
+
+
 def _write_files(name: str, folder: Path, settings: Mapping[str, Any], variant: str | None = None) -> Checkpoint:
-    contents = {**settings, "tokenizer.json": WORD_TOKENIZER}
+    contents = {"tokenizer.json": WORD_TOKENIZER, **settings}
     for file, content in contents.items():
         (folder / file).write_text(json.dumps(content))
     files, no_tensors = {file: folder / file for file in contents}, dict[str, np.ndarray]()

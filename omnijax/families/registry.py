@@ -3,12 +3,16 @@
 import dataclasses
 import importlib
 import re
+from typing import Any
+
+import numpy as np
 
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
 from omnijax.families.family import Family
+from omnijax.models.layers import Init
 
 _FOLDERS = (
     "moss_local",
@@ -17,6 +21,7 @@ _FOLDERS = (
     "moss_delay",
     "audio8",
     "qwen_omni",
+    "minicpm_o",
     "moss_codec",
     "mimi",
     "whisper",
@@ -65,3 +70,35 @@ def checked_table(checkpoint: Checkpoint) -> NameTable:
         table = family.table(checkpoint.config, checkpoint.tensors)
     table.check(shapes, checkpoint.name)
     return table
+
+
+def with_side_parts(files: Checkpoint, table: NameTable) -> tuple[Checkpoint, NameTable]:
+    """Returns a checkpoint and its table with the parts that lie in files of their own, after checking their tensors.
+
+    Each part becomes an attribute of the model, and its tensors' names begin with the attribute's and a slash.
+    """
+    parts = family_of(files.config).side_parts(files)
+    tensors, rules = dict(files.tensors), dict(table.rules)
+    for attribute, (checkpoint, own) in parts.items():
+        if files.tensors:  # Random weights have none.
+            own.check({name: info.shape for name, info in checkpoint.tensors.items()}, checkpoint.name)
+        tensors |= {f"{attribute}/{name}": info for name, info in checkpoint.tensors.items()}
+        rules |= {f"{attribute}.{path}": _renamed(rule, f"{attribute}/") for path, rule in own.rules.items()}
+
+    def read(name: str) -> np.ndarray:
+        attribute, _, rest = name.partition("/")
+        return files.read(name) if name in files.tensors else parts[attribute].checkpoint.read(rest)
+
+    def make(init: Init) -> Any:
+        model = table.make(init)
+        for attribute, part in parts.items():
+            setattr(model, attribute, part.table.make(init))
+        return model
+
+    return dataclasses.replace(files, tensors=tensors, read=read), dataclasses.replace(table, make=make, rules=rules)
+
+
+def _renamed(rule: Any, prefix: str) -> Any:
+    if isinstance(rule, list):
+        return [_renamed(part, prefix) for part in rule]
+    return dataclasses.replace(rule, tensors={prefix + name: shape for name, shape in rule.tensors.items()})

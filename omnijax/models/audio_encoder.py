@@ -34,17 +34,16 @@ class AudioEncoderConfig:
 
 
 class AudioEncoder(nnx.Module):
-    """Encodes windows of sound, in which every row attends to every other."""
+    """Encodes windows of sound, in which every row attends to every other. Another `stack` may attend otherwise."""
 
-    def __init__(self, config: AudioEncoderConfig, init: Init) -> None:
+    def __init__(self, config: AudioEncoderConfig, init: Init, stack: type[Transformer] = Transformer) -> None:
         width, self.config = config.transformer.width, config
         self.first = Linear(TAPS * config.mel.bins, width, init, bias=True)
         self.second = Linear(TAPS * width, width, init, bias=True)
         self.positions = init.in_float32().matrix(config.rows, width)
-        self.transformer = Transformer(config.transformer, init)
+        self.transformer: Any = stack(config.transformer, init)
         # cuBLAS applies a bias and GELU inside the product only if that bias has the product's dtype.
-        layers: Any = self.transformer.layers
-        layers.up.bias = init.stacked(config.transformer.layers).matrix(config.transformer.ffn_width)
+        self.transformer.layers.up.bias = init.stacked(config.transformer.layers).matrix(config.transformer.ffn_width)
 
     def __call__(self, samples: jax.Array) -> jax.Array:
         """Encodes samples [windows, window samples] to float32 [windows, rows, width]."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _LINEAR_HZ, _LINEAR_MELS, _MELS_PER_NEPER = 1000, 15, 27 / np.log(6.4)  # Slaney's scale
-_RANGE = 8  # in powers of ten, below the loudest value
+RANGE = 8  # in powers of ten, below the loudest value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,15 +22,19 @@ class LogMel:
     def __call__(self, samples: jax.Array) -> jax.Array:
         """Returns the features [clips, frames, bins] of samples [clips, frames * hop]."""
         logs = self.log_power(samples)
-        return self.scaled(logs, floor=logs.max(axis=(1, 2), keepdims=True) - _RANGE)
+        return self.scaled(logs, floor=logs.max(axis=(1, 2), keepdims=True) - RANGE)
 
-    def of_clip(self, samples: np.ndarray) -> np.ndarray:
-        """Returns the features [frames, bins] of one clip of any length, on the host. Silence follows the clip."""
-        padded = np.pad(np.pad(samples, (0, 2 * self.fft)), (self.fft // 2, 0), mode="reflect")
-        framed = np.lib.stride_tricks.sliding_window_view(padded, self.fft)[:: self.hop]
+    def of_clip(self, samples: np.ndarray, padded_to: int | None = None) -> np.ndarray:
+        """Returns the features [frames, bins] of one clip of any length, on the host.
+
+        Silence follows the clip. With `padded_to` it ends after that many samples, and is mirrored there.
+        """
+        silence = 2 * self.fft if padded_to is None else min(2 * self.fft, padded_to - len(samples))
+        padded = np.pad(np.pad(samples, (0, silence)), self.fft // 2, mode="reflect")
+        framed = np.lib.stride_tricks.sliding_window_view(padded, self.fft)[: -1 : self.hop]
         power = np.abs(np.fft.rfft(framed * np.hanning(self.fft + 1)[:-1].astype(np.float32))) ** 2
         logs = np.log10(np.maximum(power @ self._filters(), 1e-10))
-        return ((np.maximum(logs, logs.max() - _RANGE) + 4) / 4)[: -(-len(samples) // self.hop)]
+        return ((np.maximum(logs, logs.max() - RANGE) + 4) / 4)[: -(-len(samples) // self.hop)]
 
     def log_power(self, samples: jax.Array) -> jax.Array:
         """Returns log10 of the power in each frame's bins. A clip is mirrored at both ends."""

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.qwen3 import qwen2_config, qwen3_rules
-from omnijax.convert.table import NameTable, Rules, tensor
+from omnijax.convert.table import NameTable, Rules, table_of_parts, tensor
 from omnijax.families.qwen_omni.hearing import hearing_table
 from omnijax.families.qwen_omni.layout import Markup
 from omnijax.families.qwen_omni.model import OmniConfig, OmniModel
@@ -34,10 +34,7 @@ def omni_table(settings: ConfigFile, stored: Container[str]) -> NameTable[OmniMo
     tables |= {"hearing": hearing_table(settings, stored), "vision": vision_table(settings, stored)}
     if config.talker:
         tables |= {"talker": _talker_table(config.talker), "token2wav": token2wav_table(settings, stored)}
-    rules = {f"{name}.{path}": rule for name, table in tables.items() for path, rule in table.rules.items()}
-    unused = {name: shape for table in tables.values() for name, shape in table.unused.items()}
-    parts = {name: table.make for name, table in tables.items()}
-    return NameTable(functools.partial(OmniModel, config, parts), rules, unused)
+    return table_of_parts(functools.partial(OmniModel, config), tables)
 
 
 def _stack_config(settings: ConfigFile) -> StackConfig:

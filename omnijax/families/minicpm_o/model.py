@@ -1,0 +1,45 @@
+"""Holds the parts of MiniCPM-o together, and joins them into the stages of a chat in turns."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from omnijax.families.minicpm_o.hearing import Hearing, HearingConfig
+from omnijax.families.minicpm_o.talker import Talker, TalkerConfig
+from omnijax.families.minicpm_o.thinker import Thinker, ThinkerConfig
+from omnijax.families.minicpm_o.vision import Vision, VisionConfig
+from omnijax.models.layers import Init
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MiniCpmConfig:
+    """Describes the model. A fine-tune that only writes has no talker."""
+
+    thinker: ThinkerConfig
+    talker: TalkerConfig | None
+    hearing: HearingConfig
+    vision: VisionConfig
+
+
+class MiniCpmModel(nnx.Module):
+    """Has an attribute for each of `parts`, which are functions that make a module, and for each side part."""
+
+    int8_paths = r"thinker\.text_(table|head)|(thinker|talker)\.backbone\.layers\.(qkv|out|up|down)\.weight"
+
+    thinker: Thinker
+    talker: Talker
+    hearing: Hearing
+    vision: Vision
+
+    def __init__(self, config: MiniCpmConfig, parts: Mapping[str, Any], init: Init) -> None:
+        self.config = config
+        for name, make in parts.items():
+            setattr(self, name, make(init))
+
+    def prepare_for_cpu(self) -> None:
+        """Rearranges the weights in place, to compile slower and run faster on a CPU."""
+        self.thinker.backbone.unstack()
+        if self.config.talker:
+            self.talker.backbone.unstack()
