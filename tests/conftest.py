@@ -1,5 +1,7 @@
+import gc
 import importlib
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -7,20 +9,27 @@ import pytest
 
 # Before JAX is imported, and in the environment so that the commands that tests start follow suit.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "jax"))
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Container images set it, and every command would compile the package.
+
+import jax
 
 import omnijax
+from omnijax.backend.runtime import on_gpu
 from omnijax.families.sources import open_source
 from omnijax.pallas_kernels.dispatch import why_no_kernels
 from tests import checkpoints, qwen_omni
 from tests.listening.support import write_tiny_whisper
 
+sys.dont_write_bytecode = False
+gc.set_threshold(50_000)  # Importing and tracing make many objects and little garbage.
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 SLOWEST_FILES = {"test_verify.py", "test_soak.py", "test_word_error.py", "test_train.py", "test_moss_codec.py"}
+REAL_WEIGHTS = {"ears", "real_mimi"}  # Tests with these fixtures compile as a user's process does.
 
 
 def pytest_collection_modifyitems(items):
@@ -31,6 +40,17 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_kernels()):
         pytest.skip(reason)
+    # Tiny models compile for far longer than they run, and half as long without LLVM's optimisations.
+    quick = not (on_gpu() or REAL_WEIGHTS.intersection(item.fixturenames))
+    jax.config.update("jax_disable_most_optimizations", quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _keep_collections_short():
+    """Has the garbage collector pass over the millions of objects that imports and earlier files have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
