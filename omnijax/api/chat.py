@@ -23,6 +23,7 @@ from omnijax.engine.client import EngineClient
 from omnijax.engine.request import FinishReason, TransformInput
 from omnijax.engine.script import ScriptRunner
 from omnijax.errors import InputError
+from omnijax.voices.store import VoiceStore
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +85,7 @@ class Chat:
         self.turns, self.voices, self.sample_rate = TurnMaker(prompts, engine), prompts.voices, prompts.sample_rate
         self.transcriber, self._has_warned = transcriber, False
         self.conversations = prompts.duplex and Conversations(prompts.duplex, engine)
+        self.store = VoiceStore()  # for a model that speaks in the voice of a clip
 
     def reply(
         self,

@@ -21,7 +21,7 @@ from omnijax.text.tokenizer import Tokenizer
 MAX_WAITING_UNITS = 32
 MAX_IMAGES, MAX_SLICES = 2, 9
 
-_RETUNABLE = ("temperature", "top_k", "top_p", "max_unit_tokens")
+RETUNABLE = ("temperature", "top_k", "top_p", "max_unit_tokens")
 _LOUDEST = 1000  # No microphone gives more, and far larger samples would overflow.
 
 
@@ -117,7 +117,7 @@ class Conversation:
 
     def retune(self, given: Mapping[str, Any]) -> None:
         """Changes `temperature`, `top_k`, `top_p` or `max_unit_tokens` for the units that have not begun."""
-        if fixed := next((name for name in given if name not in _RETUNABLE), None):
+        if fixed := next((name for name in given if name not in RETUNABLE), None):
             raise InputError(f"{fixed} cannot be changed during a conversation", fixed)
         self.options = self.options.updated(given)
         self._line.send(Retune(self.options))
