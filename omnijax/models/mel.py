@@ -33,7 +33,7 @@ class LogMel:
         padded = np.pad(np.pad(samples, (0, silence)), self.fft // 2, mode="reflect")
         framed = np.lib.stride_tricks.sliding_window_view(padded, self.fft)[: -1 : self.hop]
         power = np.abs(np.fft.rfft(framed * np.hanning(self.fft + 1)[:-1].astype(np.float32))) ** 2
-        logs = np.log10(np.maximum(power @ self._filters(), 1e-10))
+        logs = np.log10(np.maximum(power @ self.filters(), 1e-10))
         return ((np.maximum(logs, logs.max() - RANGE) + 4) / 4)[: -(-len(samples) // self.hop)]
 
     def log_power(self, samples: jax.Array) -> jax.Array:
@@ -44,7 +44,7 @@ class LogMel:
         framed = jnp.concatenate([steps[:, index : index + frames] for index in range(hops)], axis=-1)[..., : self.fft]
         # A transform this short is as quick as a product, which needs no FFT library and no plan.
         real, imaginary = jnp.split(jnp.matmul(framed, self._waves(), precision="highest"), 2, axis=-1)
-        power = jnp.matmul(real * real + imaginary * imaginary, self._filters(), precision="highest")
+        power = jnp.matmul(real * real + imaginary * imaginary, self.filters(), precision="highest")
         return jnp.log10(jnp.maximum(power, 1e-10))
 
     @staticmethod
@@ -58,7 +58,7 @@ class LogMel:
         angles = turns * np.arange(self.fft // 2 + 1)
         return (np.hstack([np.cos(angles), np.sin(angles)]) * (1 - np.cos(turns)) / 2).astype(np.float32)
 
-    def _filters(self) -> np.ndarray:
+    def filters(self) -> np.ndarray:
         """Returns triangles of equal area, [frequencies, bins]."""
         top = _LINEAR_MELS + _MELS_PER_NEPER * np.log(self.sample_rate / 2 / _LINEAR_HZ)
         mels = np.linspace(0, top, self.bins + 2)

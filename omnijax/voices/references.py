@@ -140,6 +140,13 @@ def too_long_for_the_model(frames: int, rows: int) -> InputError:
 
 
 @contextlib.contextmanager
+def opened_clip(clip: Clip) -> Iterator[tuple[bytes, Callable[[], tuple[np.ndarray, int]]]]:
+    """Yields a digest of a clip's content, and a function that decodes it. An error in the block names its path."""
+    with _content_of(clip) as content:
+        yield _identify(content)
+
+
+@contextlib.contextmanager
 def _content_of(clip: Clip) -> Iterator[Clip]:
     """Reads or unwraps a file. An error in the block then names its path."""
     if not isinstance(clip, str | os.PathLike):

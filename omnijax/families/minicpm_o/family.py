@@ -3,6 +3,7 @@
 import numpy as np
 
 from omnijax.families.family import Family, RandomChat
+from omnijax.families.minicpm_o.side_parts import SIDE_FILES, side_parts
 from omnijax.families.minicpm_o.sizes import CONTROL_IDS, END_CODE, MINICPM_O
 from omnijax.families.minicpm_o.slicing import PREPROCESSOR_FILE
 from omnijax.families.minicpm_o.tokens import TOKENIZER_SETTINGS
@@ -18,7 +19,8 @@ FAMILY = Family(
     role="chat",
     model_types=("minicpmo",),
     table=minicpm_table,
-    files=("tokenizer.json", TOKENIZER_SETTINGS, PREPROCESSOR_FILE),
+    files=("tokenizer.json", TOKENIZER_SETTINGS, PREPROCESSOR_FILE, *SIDE_FILES),
+    side_parts=side_parts,
     aliases={"minicpm-o": "openbmb/MiniCPM-o-4_5"},
     random_chats={"minicpm-o": RandomChat(MINICPM_O, _NEVER_STOP, CONTROL_IDS)},
 )

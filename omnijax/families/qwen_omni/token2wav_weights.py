@@ -7,6 +7,7 @@ import numpy as np
 
 from omnijax.convert.audio_encoder import taps_side_by_side
 from omnijax.convert.config_file import ConfigFile
+from omnijax.convert.convolutions import by_phase
 from omnijax.convert.table import NameTable, Part, Rules, Shape, tensor
 from omnijax.families.qwen_omni.bigvgan import OUTER_TAPS, BigVganConfig
 from omnijax.families.qwen_omni.dit import TIMES, DitConfig
@@ -170,7 +171,7 @@ def _vocoder_rules(c: BigVganConfig) -> tuple[Rules, list[str]]:
     conv("first", "conv_pre", c.channels, c.mel_dim, OUTER_TAPS)
     for stage, (rate, kernel) in enumerate(zip(c.rates, c.upsample_kernels, strict=True)):
         width, up = c.channels >> (stage + 1), f"{_VOCODER}.ups.{stage}.0"
-        phases = functools.partial(_by_phase, rate=rate, taps=c.upsample_taps(stage))
+        phases = functools.partial(by_phase, rate=rate, taps=c.upsample_taps(stage))
         rules[f"stages.{stage}.upsample.weight"] = Part({f"{up}.weight": (c.channels >> stage, width, kernel)}, phases)
         rules[f"stages.{stage}.upsample.bias"] = Part({f"{up}.bias": (width,)}, functools.partial(np.tile, reps=rate))
         for block, (taps, dilations) in enumerate(zip(c.kernels, c.dilations, strict=True)):
@@ -182,11 +183,3 @@ def _vocoder_rules(c: BigVganConfig) -> tuple[Rules, list[str]]:
     activation("activation", "activation_post", c.channels >> len(c.rates))
     conv("last", "conv_post", 1, c.channels >> len(c.rates), OUTER_TAPS, bias=False)
     return rules, activations
-
-
-def _by_phase(weight: np.ndarray, rate: int, taps: int) -> np.ndarray:
-    """Turns a transposed convolution's weight [in, out, kernel] into an ordinary one's [rate * out, taps * in]."""
-    inputs, _, kernel = weight.shape
-    centred = np.pad(weight, ((0, 0), (0, 0), ((taps * rate - kernel) // 2,) * 2))
-    # A later input reaches an output through an earlier part of the kernel.
-    return centred.reshape(inputs, -1, taps, rate)[:, :, ::-1].transpose(3, 1, 2, 0).reshape(-1, taps * inputs)

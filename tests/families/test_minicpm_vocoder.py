@@ -1,0 +1,135 @@
+"""MiniCPM-o's vocoder: the authors' results, whole and streamed, alone and among other turns."""
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from omnijax.families.minicpm_o.code_encoder import EncoderState, remembered
+from omnijax.families.minicpm_o.flow import find_places
+from omnijax.families.minicpm_o.vocoder_pool import Call, PoolSizes, Turn, VocoderPool
+from omnijax.families.minicpm_o.voice import Voice
+from tests.minicpm_o import CASES, CLOSE, EXPECTED, load_model, write_checkpoint
+
+VOICE = Voice(*(EXPECTED[f"voice.{name}"] for name in ("codes", "mel", "speaker")))
+
+
+@pytest.fixture(scope="module")
+def vocoder(tmp_path_factory):
+    vocoder = load_model(write_checkpoint(tmp_path_factory.mktemp("minicpm")))[1].vocoder
+    vocoder.fix_noise(EXPECTED["input.flow_noise"], EXPECTED["input.hift_noise"])
+    return vocoder
+
+
+@pytest.fixture(scope="module")
+def shared_pool(vocoder):
+    return VocoderPool(vocoder, PoolSizes(slots=5, voice_frames=128, buckets=(2,)))
+
+
+@pytest.fixture
+def pool(shared_pool):
+    shared_pool.reset()
+    return shared_pool
+
+
+def assert_sounds_alike(got, want):
+    """The phase magnifies rounding, so the fixtures' makers suggest 1% of the norm."""
+    assert got.shape == want.shape
+    assert np.linalg.norm(got - want) <= 0.01 * np.linalg.norm(want)
+
+
+def golden_calls():
+    codes, position, sizes = EXPECTED["vocoder_stream.codes"].tolist(), 0, CASES["vocoder_stream"]["call_codes"]
+    for number, size in enumerate(sizes, 1):
+        yield (call := Call(codes[position : position + size], number == len(sizes), position))
+        position += call.voiced
+
+
+def test_a_stream_is_the_authors_alone_and_among_others_in_used_slots(pool):
+    rng, runs = np.random.default_rng(0), []
+    for voices in ([], [VOICE.cut(30), VOICE]):
+        others = [pool.begin(voice, 1) for voice in voices]
+        turn, sounds = pool.begin(VOICE, 0), []
+        for call in golden_calls():
+            for other in others:
+                other.feed(rng.integers(0, 6561, rng.integers(5, 40)))
+            turn.waiting.append(call)
+            sounds.append(pool.launch([*others[:1], turn, *others[1:]]))
+        own = len(others[:1])
+        runs.append(samples := np.concatenate([each.result()[own] for each in sounds]))
+        np.testing.assert_allclose(np.vstack([x.mels()[own] for x in sounds]), EXPECTED["vocoder_stream.mel"], **CLOSE)
+        assert_sounds_alike(samples, EXPECTED["vocoder_stream.pcm"][3840:] / 32767)
+    np.testing.assert_allclose(*runs, atol=1e-6)
+
+
+def test_units_of_a_conversation_sound_as_the_authors_do(pool):
+    turn, heard = None, 0
+    for number, unit in enumerate(CASES["duplex"]["units"]):
+        if unit["listen"]:
+            continue
+        turn = turn or pool.begin(VOICE, 0, pad=True)
+        turn.feed(unit["codes"], last=unit["end_of_turn"])
+        assert [[len(call.codes), call.last] for call in turn.waiting] == unit["vocoder_calls"]
+        sounds = pool.launch([turn])
+        np.testing.assert_allclose(sounds.mels()[0], EXPECTED[f"duplex.unit{number}.mel"], **CLOSE)
+        assert_sounds_alike(sounds.result()[0], EXPECTED[f"duplex.unit{number}.pcm"] / 32767)
+        turn, heard = None if unit["end_of_turn"] else turn, heard + 1
+    assert heard == 5
+
+
+def test_turns_share_a_voice_and_the_voice_idle_longest_gives_way(pool):
+    a, b, c = (VOICE.cut(frames) for frames in (20, 40, 60))
+    before, turns = pool.num_primed, [pool.begin(voice, 0) for voice in (a, a, b)]
+    assert pool.num_primed - before == 2 and pool.begin(a, 0) is None and pool.prime(c) is None
+    assert len({slot for turn in turns for slot in (turn.slot, turn.voice_slot)}) == 5
+    pool.end(turns[2])
+    pool.end(turns[2])
+    assert pool.begin(c, 0).slot == turns[2].voice_slot and not pool.has_room(a)
+    turns[0].feed([], last=True)
+    turns[2].feed([1] * 30)
+    assert [len(sound) for sound in pool.launch([turns[0], turns[2]]).result()] == [3 * 960, 0]
+    assert pool.begin(a, 0) and pool.num_primed - before == 3
+
+
+@hypothesis.given(st.lists(st.integers(0, 103), min_size=1, max_size=6))
+def test_every_code_is_voiced_once_however_units_are_cut(sizes):
+    turn, codes = Turn(0, 1, 100, 0), np.arange(sum(sizes))
+    for number, unit in enumerate(np.split(codes, np.cumsum(sizes)[:-1]), 1):
+        turn.feed(unit, last=number == len(sizes))
+    assert [code for call in turn.waiting for code in call.codes[: call.voiced]] == [4218] * 3 + codes.tolist()
+    assert all((3 if call.last else 8) <= len(call.codes) <= 28 for call in turn.waiting)
+
+
+_places = jax.jit(lambda **given: find_places(**given, frames=56, slot_rows=256, slots=3))
+_remembered = jax.jit(remembered)
+
+
+@hypothesis.given(st.integers(1, 100), st.lists(st.integers(3, 28), min_size=1, max_size=25))
+@hypothesis.example(100, [28] * 25)
+def test_a_call_sees_what_the_authors_lists_hold_for_a_voice_of_any_length(voice_codes, calls):
+    """Each frame is a number, which goes through the real places and through the lists as the authors keep them."""
+    prompt, cache, position = 2 * voice_codes, np.full(7 * 256, -1), 0
+    front, codes, frames = list(range(prompt)), list(range(voice_codes)), list(range(prompt))
+    cache[2 * 2 * 256 :][:prompt] = front[::-1]
+
+    def lists(codes, frames, size):
+        rows = (np.pad(x, (0, room - len(x))) for x, room in ((codes, size // 2), (frames, size)))
+        return EncoderState(None, None, *(x.reshape(1, 1, -1, 1) for x in rows))
+
+    state = lists(codes, frames, 300)
+    for count in calls:
+        new = list(range(1000 + position, 1000 + position + 2 * count))
+        given = {"slot": 1, "voice_slot": 2, "voice_frames": prompt, "position": position, "length": len(new)}
+        places = jax.device_get(_places(**{name: np.array([value]) for name, value in given.items()}))
+        cache[places.rows[: len(new)]] = new
+        parts = zip(*(field[0, : places.keys.num_parts[0]] for field in places.keys[:3]), strict=True)
+        assert sorted(x for page, start, end in parts for x in cache[64 * page :][start:end]) == sorted(new + front)
+
+        state = _remembered(state, lists(new[::2], new, 56), *np.array([[len(frames)], [len(new)], [prompt]]))
+        front, codes, frames, position = new + front, codes + new[::2], frames + new, position + len(new)
+        if len(front) > prompt + 100:
+            front, frames, codes = (x[:prompt] + x[-100:] for x in (front, frames, codes + codes))
+            codes = codes[: voice_codes + 50]
+        assert np.ravel(state.of_codes)[: len(codes)].tolist() == codes
+        assert np.ravel(state.of_frames)[: len(frames)].tolist() == frames
