@@ -69,12 +69,18 @@ class ChatPrompts(abc.ABC):
 
     tokenizer: Tokenizer
     end_token: int  # which closes a reply
+    other_end_tokens: tuple[int, ...] = ()
     voices: tuple[str, ...]  # the default first; none if the model cannot speak
     sample_rate: int
     speech_system: str  # the system message that speech needs
     defaults: ChatOptions
     served_pixels: int  # the most that a server lets a picture keep, so that its encoder has been compiled
     duplex: DuplexPrompts | None = None  # if the model also converses in full duplex
+    talks_afterwards: bool = False
+    """Says that the talker starts once the text is whole, in a request of its own, from `talker_input`.
+
+    The thinker's frames then begin with their tokens, and the one that ends the reply is among them.
+    """
 
     @abc.abstractmethod
     def open_media(self, part: MediaPart, options: ChatOptions) -> Sequence[Medium]:
@@ -93,6 +99,10 @@ class ChatPrompts(abc.ABC):
         self, prompt: Prompt, vectors: np.ndarray | None, options: ChatOptions
     ) -> dict[str, GeneratorInput | TransformInput]:
         """Returns the thinker's input, and for speech the talker's and the vocoder's. Every option has a value."""
+
+    def talker_input(self, frames: np.ndarray, count: int, options: ChatOptions) -> GeneratorInput | None:
+        """With `talks_afterwards`, returns the input for the first `count` tokens, or None if none is to be spoken."""
+        raise NotImplementedError
 
 
 class ChatModel(nnx.Module, abc.ABC):

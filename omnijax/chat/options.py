@@ -10,7 +10,7 @@ import numpy as np
 
 from omnijax.options import checked_by, is_text
 
-MAX_STOPS, MAX_STOP_CHARS = 16, 200
+MAX_STOPS, MAX_STOP_CHARS, MAX_SLICES = 16, 200, 36
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,6 +41,7 @@ class ChatOptions:
     fps: float = 2
     min_pixels: int | None = None
     max_pixels: int | None = None
+    max_slices: int | None = None  # of an image, in a model that slices
     speech_system: bool = False  # Speech gets the system message that it needs, unless the messages have their own.
     allow_special_tokens: bool = False
 
@@ -48,6 +49,12 @@ class ChatOptions:
         """Returns these options with the given values that are not None. Raises `InputError` for a wrong one."""
         given = {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
         return dataclasses.replace(self, **checked_by(_RULES, given))
+
+    def drawing(self, prefix: str = "") -> dict[str, Any]:
+        """Returns the sampling settings of a `GeneratorInput`, from the options that begin with `prefix`."""
+        own = {name: getattr(self, prefix + name) for name in _DRAWING}
+        own |= {"temperature": own["temperature"] * (not self.greedy), "top_k": min(max(own["top_k"], 0), 2**24)}
+        return own | {"seed": self.seed, "stop_temperature": 0}
 
 
 _Rule = tuple[Callable[[Any], bool], str]
@@ -93,6 +100,7 @@ _RULES: dict[str, _Rule] = {
     **{f"talker_{name}": rule for name, rule in _DRAWING.items()},
     "voice": (is_text, "a name"),
     "seed": _integer(-(2**63), 2**64 - 1, "a 64-bit integer"),
+    "max_slices": _integer(1, MAX_SLICES, f"a whole number from 1 to {MAX_SLICES}"),
     "min_tokens": _integer(0),
     "stop": _few(lambda x: is_text(x) and 0 < len(x) <= MAX_STOP_CHARS, f"texts of 1 to {MAX_STOP_CHARS} characters"),
     "stop_token_ids": _few(_integer(0)[0], "token ids"),

@@ -62,7 +62,7 @@ class TurnMaker:
         limits: Any = {name: min(getattr(options, name), room) for name in ("max_tokens", "min_tokens", "max_codes")}
         options, engine = dataclasses.replace(options, **limits), self._engine.choose(prompt.topic)
         inputs = self.prompts.inputs(prompt, self.vectors.of(prompt.runs, engine, abandoned), options)
-        if options.speak and (options.stop or options.stop_token_ids):
+        if TALKER in inputs and (options.stop or options.stop_token_ids):
             inputs[TALKER] = dataclasses.replace(inputs[TALKER], is_open=True)
         media_tokens = collections.Counter[str]()
         for run in prompt.runs:

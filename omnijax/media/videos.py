@@ -49,6 +49,12 @@ def has_sound(data: bytes) -> bool:
         return bool(container.streams.audio)
 
 
+def sound_track(video: Source, name: str) -> bytes | None:
+    """Returns a video's file if it has a sound track, and otherwise None. Errors carry the video's `name`."""
+    with sources.naming(name):
+        return data if is_file(video) and has_sound(data := read_file(video)) else None
+
+
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
     """Yields a file's container and its video stream, after checking the sizes that its header states."""

@@ -11,6 +11,9 @@ from omnijax.models.sampling import Sampling, draw, penalise, temper
 from omnijax.pallas_kernels import Segments
 from omnijax.pallas_kernels.packing import locate_rows
 
+BYTES_PER_SCORE = 18
+"""Drawing a token takes this much temporary memory for each score."""
+
 _UNSEEN = 2**31 - 1
 # Eight passes that each try seven limits find one to 4e-6, about the rounding of a score. Beyond the widest gap,
 # a token is too unlikely ever to be drawn.

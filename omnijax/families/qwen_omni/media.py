@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
+from omnijax.chat.medium import LazyMedium
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
 from omnijax.errors import InputError
@@ -14,8 +15,8 @@ from omnijax.families.qwen_omni.hearing import CHUNKS_A_CALL, HEARING, HearingCo
 from omnijax.families.qwen_omni.vision import CHANNELS, VISION, VisionConfig, vision_config
 from omnijax.media.images import Pictures, open_image
 from omnijax.media.sounds import open_sound
-from omnijax.media.sources import Source, is_file, naming, read_file
-from omnijax.media.videos import has_sound, open_video
+from omnijax.media.sources import Source, naming
+from omnijax.media.videos import open_video, sound_track
 
 PREPROCESSOR_FILE = "preprocessor_config.json"
 
@@ -26,25 +27,11 @@ _FPS = 2
 _MAX_ASPECT = 200
 
 
-@dataclasses.dataclass(frozen=True)
-class Medium:
-    """Describes a clip, an image or a video whose size is known. Its pixels are decoded only by `requests`."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Medium(LazyMedium):
+    """Describes a clip, an image or a video whose size is known."""
 
-    name: str
-    stage: str
-    tokens: int
-    grid: tuple[int, int, int] | None  # pairs of frames, and rows and columns of cells
-    digest: bytes
-    _items: Callable[[], Iterator[np.ndarray]]
-
-    def requests(self) -> Iterator[np.ndarray]:
-        """Yields the items of each of the encoder's requests."""
-        with naming(self.name):
-            yield from self._items()
-
-    def rows(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """Joins the outputs of those requests into [tokens, width]."""
-        return np.concatenate([output.reshape(-1, output.shape[-1]) for output in outputs])[: self.tokens]
+    grid: tuple[int, int, int] | None = None  # pairs of frames, and rows and columns of cells
 
 
 class MediaReader:
@@ -78,16 +65,11 @@ class MediaReader:
             chunks, most = config.items(sound.mono(rate)), CHUNKS_A_CALL[-1]
             return (chunks[start : start + most] for start in range(0, len(chunks), most))
 
-        return Medium(name, HEARING, tokens, None, b"audio" + sound.digest, items)
+        return Medium(name=name, stage=HEARING, tokens=tokens, digest=b"audio" + sound.digest, items=items)
 
     def sound_of(self, video: Source, name: str) -> Medium | None:
         """Opens a video's sound track, or returns None if it has none."""
-        if not is_file(video):
-            return None
-        with naming(name):
-            if not has_sound(data := read_file(video)):
-                return None
-        return self.audio(data, name)
+        return None if (data := sound_track(video, name)) is None else self.audio(data, name)
 
     def image(
         self, source: Source, name: str, *, min_pixels: int | None = None, max_pixels: int | None = None
@@ -130,7 +112,8 @@ class MediaReader:
                     np.stack(pair + pair[-1:] * (config.frames - len(pair))), self._mean, self._deviation
                 )
 
-        return Medium(name, VISION, math.prod(grid), grid, f"{grid}".encode() + pictures.digest, items)
+        digest = f"{grid}".encode() + pictures.digest
+        return Medium(name=name, stage=VISION, tokens=math.prod(grid), digest=digest, items=items, grid=grid)
 
 
 def fit(height: int, width: int, cell: int, least: float, most: float) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from omnijax.chat.options import ChatOptions
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.engine.request import GeneratorInput, TransformInput
 from omnijax.errors import CheckpointError
-from omnijax.families.qwen_omni.layout import Layout
+from omnijax.families.qwen_omni.layout import OmniLayout
 from omnijax.families.qwen_omni.media import MediaReader
 from omnijax.families.qwen_omni.speakers import Speaker, read_speakers
 from omnijax.families.qwen_omni.vision import SERVED_CELLS, vision_config
@@ -65,7 +65,7 @@ class OmniPrompts(ChatPrompts):
 
     def prompt(self, messages: Sequence[Message], media: dict[str, Sequence[Medium]], options: ChatOptions) -> Prompt:
         tokenise = self.tokenizer.template if options.allow_special_tokens else self.tokenizer.literal
-        layout, opening = Layout(self._config.markup, tokenise), [Message("system", [_DEFAULT_SYSTEM])]
+        layout, opening = OmniLayout(self._config.markup, tokenise), [Message("system", [_DEFAULT_SYSTEM])]
         for role, parts in [*opening * (messages[0].role != "system"), *messages]:
             layout.begin_turn(role)
             for part in parts:
@@ -86,14 +86,14 @@ class OmniPrompts(ChatPrompts):
     def inputs(
         self, prompt: Prompt, vectors: np.ndarray | None, options: ChatOptions
     ) -> dict[str, GeneratorInput | TransformInput]:
-        generator = functools.partial(GeneratorInput, marks=prompt.marks, seed=options.seed, stop_temperature=0)
+        generator = functools.partial(GeneratorInput, marks=prompt.marks)
         thinker = generator(
             rows=prompt.rows,
             vectors=vectors,
             max_frames=options.max_tokens,
             expected_frames=_EXPECTED_TOKENS,
             extras=(options.frequency_penalty, options.presence_penalty, options.min_tokens),
-            **_drawing(options, ""),
+            **options.drawing(),
         )
         if not (options.speak and self._config.token2wav):
             return {THINKER: thinker}
@@ -102,7 +102,7 @@ class OmniPrompts(ChatPrompts):
             rows=self._talker_rows(prompt.rows, speaker.bos_token),
             max_frames=options.max_codes,
             expected_frames=_EXPECTED_CODES,
-            **_drawing(options, "talker_"),
+            **options.drawing("talker_"),
         )
         vocoder = vocoder_input(self._config.token2wav, options.seed, speaker.vector, options.noise)
         return {THINKER: thinker, TALKER: talker, VOCODER: vocoder}
@@ -116,12 +116,6 @@ class OmniPrompts(ChatPrompts):
         rows[-2] = config.pad_code + 1, speaker_token + 1, 0, *[last + 1] * 3, max(top, last + 1)
         rows[-1] = config.start_code + 1, 0, count, *[last + 2] * 3, max(top, last + 2)
         return rows
-
-
-def _drawing(options: ChatOptions, prefix: str) -> dict[str, Any]:
-    """Returns the sampling settings of the stage whose options begin with `prefix`."""
-    own = {name: getattr(options, prefix + name) for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
-    return own | {"temperature": own["temperature"] * (not options.greedy), "top_k": min(max(own["top_k"], 0), 2**24)}
 
 
 def _speakers(config: "OmniConfig", files: Checkpoint) -> dict[str, Speaker]:

@@ -16,14 +16,12 @@ from omnijax.engine.request import HAS_VECTOR
 from omnijax.models.interfaces import Drawn
 from omnijax.models.layers import Init, Linear, project
 from omnijax.models.sampling import Sampling
-from omnijax.models.text_sampling import TokenHistory, draw_token
+from omnijax.models.text_sampling import BYTES_PER_SCORE, TokenHistory, draw_token
 from omnijax.models.transformer import PagedTransformer, TransformerConfig
 from omnijax.pallas_kernels import PAGE_ROWS, rope_angles
 from omnijax.pallas_kernels.packing import locate_rows
 
 CONTEXT_ROWS = 32768
-
-_BYTES_PER_SCORE = 18  # of temporary memory, while a token is drawn
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +77,7 @@ class ThinkerStage(GeneratorStage):
     def __init__(self, thinker: Thinker, end_token: int, to_talker: Linear | None) -> None:
         self.thinker, self.end_token, self.to_talker = thinker, end_token, to_talker
         self.max_rows, self.vector_width = thinker.config.max_rows, thinker.config.transformer.width
-        self.segment_bytes = _BYTES_PER_SCORE * thinker.config.vocab_size
+        self.segment_bytes = BYTES_PER_SCORE * thinker.config.vocab_size
 
     def init_state(self, plan: GeneratorPlan) -> State:
         thinker, to_talker = self.thinker, self.to_talker
