@@ -98,7 +98,7 @@ class NameTable(Generic[Model]):
                 if name in known and tuple(shape) != known[name]
             ],
         }
-        if report := [_summary(kind, names) for kind, names in problems.items() if names]:
+        if report := [summary(kind, names) for kind, names in problems.items() if names]:
             raise CheckpointError(f"{where}: {'; '.join(report)}")
 
     def abstract(self, dtype: DTypeLike) -> Model:
@@ -169,6 +169,7 @@ def _fill(out: np.ndarray | Int8Matrix, part: Part, tensors: list[np.ndarray]) -
         out.values[rows], out.scale[rows] = rounded.values, rounded.scale
 
 
-def _summary(kind: str, names: list[str]) -> str:
+def summary(kind: str, names: list[str]) -> str:
+    """Returns a phrase that names the first few tensors with one kind of problem."""
     more = f" and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else ""
     return f"{kind} tensor{'s' if len(names) > 1 else ''}: {', '.join(names[:_MAX_NAMES_SHOWN])}{more}"

@@ -43,6 +43,13 @@ GRAPH_COMPILER_OPTIONS: dict[str, Any] = {
 _ALIGNMENT = 64  # words. XLA may hand a kernel a slice as it lies, and Mosaic wants 256 bytes.
 
 
+class UsersFunction(nnx.Module):
+    """Holds a function from outside the package, for a model to call. A program that traces one is never kept."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.call = lambda *arguments: function(*arguments)  # JAX hashes this, which not every callable allows.
+
+
 class Program:
     """Runs a step function over a model, compiled once for each shape of its inputs.
 
@@ -56,13 +63,12 @@ class Program:
         self._name, self._step = name, step
         self._graph_obstacle = marks.register() if graphs else f"{name} was built without graphs=True"
         self._graphs = not self._graph_obstacle
-        # Changes to a user's own modules would go unnoticed.
-        nodes = [node for _, node in nnx.iter_graph(model)]
-        modules = (type(node).__module__ for node in nodes if isinstance(node, nnx.Module))
-        self._keep = keep and all(module.startswith(("omnijax.", "flax.")) for module in modules)
-        self._model, self._variables = model, [node for node in nodes if isinstance(node, nnx.Variable)]
+        # Changes to a user's own code would go unnoticed.
+        kinds = {type(node) for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
+        is_ours = UsersFunction not in kinds and all(x.__module__.startswith(("omnijax.", "flax.")) for x in kinds)
+        self._keep = keep and is_ours
+        self._model, self._variables = model, _variables_of(model)
         self._weights, self._model_structure = jax.tree.flatten(model)
-        self._values = [variable.get_raw_value() for variable in self._variables]
         self._compiled: dict[tuple, jax.stages.Compiled] = {}
         self._shape_obstacles: dict[tuple, str | None] = {}
         self._compiling = threading.Lock()
@@ -75,8 +81,8 @@ class Program:
         return self._compiled[key](self._weights, state, _to_words(inputs))
 
     def has_stale_weights(self) -> bool:
-        """Tells whether some of the model's variables have been assigned since its weights were taken."""
-        return any(each.get_raw_value() is not value for each, value in zip(self._variables, self._values, strict=True))
+        """Tells whether some of the model's variables have been assigned or replaced since its weights were taken."""
+        return any(owner[name].get_raw_value() is not value for owner, name, value in self._variables)
 
     def reload_weights(self) -> None:
         """Takes the model's weights again if they are stale. Nothing is compiled, so shapes and dtypes must stay."""
@@ -86,7 +92,7 @@ class Program:
         for old, new in zip(self._weights, weights, strict=True):
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 raise InputError(f"a weight of {old.dtype} {list(old.shape)} became {new.dtype} {list(new.shape)}")
-        self._weights, self._values = jax.device_put(weights), [each.get_raw_value() for each in self._variables]
+        self._weights, self._variables = jax.device_put(weights), _variables_of(self._model)
 
     def capture(self, graphs: Graphs, state: State, inputs: Any) -> State:
         """Adds the compiled shape of `inputs` to `graphs`, and returns the state.
@@ -182,6 +188,12 @@ def compile_all(calls: Iterable[tuple[Program, State, Any]]) -> None:
                 pending[program, key].add_done_callback(count_one)
         for (program, key), future in pending.items():
             program._add(key, future.result())
+
+
+def _variables_of(model: nnx.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """Returns the attributes of each variable's module, its name among them, and the value that it has now."""
+    owners = (vars(node) for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module))
+    return [(x, name, each.get_raw_value()) for x in owners for name, each in x.items() if isinstance(each, nnx.Variable)]
 
 
 def _shapes(inputs: Any) -> tuple:

@@ -125,6 +125,18 @@ class Device:
             for shape in plan.shapes:
                 self.run(name, [], *shape).block_until_ready()
 
+    def has_stale_weights(self) -> bool:
+        """Tells whether a stage has been given weights that its program does not use yet."""
+        return any(program.has_stale_weights() for program in self.programs.values())
+
+    def reload_weights(self) -> None:
+        """Takes the stages' weights again. Graphs hold the old ones' addresses, so they are captured anew."""
+        for program in (*self.programs.values(), *self.copiers.values(), *self.uploaders.values()):
+            program.reload_weights()
+        if self.graphs:
+            self._to_capture, self.graphs, self._copy_graphs, self._upload_graphs = list(self.graphs), {}, {}, {}
+            self.warm_up()
+
     def measure_pace(self) -> Pace:
         """Times empty steps. It must follow `warm_up`, and nothing else may be running."""
         slots, step_s = min(plan.slots for plan in self.plan.values()), []

@@ -1,5 +1,9 @@
 """The engine that runs a pipeline on this process's device."""
 
+import contextlib
+import threading
+from collections.abc import Callable
+
 from omnijax.backend import progress
 from omnijax.backend.program import compile_all
 from omnijax.engine.admission import BACKGROUND_SHARE
@@ -23,6 +27,7 @@ class LocalEngine(EngineClient):
         self, pipeline: Pipeline, plan: Plan, audio: CodecFormat | None = None, *, graphs: bool = False
     ) -> None:
         self.info, self._graphs = EngineInfo(audio, context_rows(plan)), graphs
+        self._changing_weights = threading.Lock()
         self.loops = [Loop(Device(chain, plan, graphs=graphs)) for chain in pipeline.chains()]
         for scheduler in (loop.scheduler for loop in self.loops[1:]):  # They have few slots, and short jobs need some.
             scheduler.waiting.reserved_slots = scheduler.slots // 2
@@ -55,8 +60,18 @@ class LocalEngine(EngineClient):
                 prefixes.clear()  # A capture that fails makes the state anew.
 
     def use_changed_weights(self) -> bool:
-        changed = [loop.use_changed_weights() for loop in self.loops]
-        return any(changed)
+        if changed := any(loop.device.has_stale_weights() for loop in self.loops):
+            self.change_weights(lambda: None)
+        return changed
+
+    def change_weights(self, assign: Callable[[], None]) -> None:
+        """Lets the running requests end, calls `assign`, and gives all later requests the weights that it leaves."""
+        with self._changing_weights, contextlib.ExitStack() as stack:
+            for loop in self.loops:  # A capture needs the whole GPU.
+                stack.enter_context(loop.paused())
+            assign()
+            for loop in self.loops:
+                loop.use_changed_weights()
 
     def limit_queue(self, max_queue: int | None, max_wait_s: float | None = None) -> None:
         """Refuses a request when that many wait for a slot, or once it has waited that long."""

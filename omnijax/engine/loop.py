@@ -8,7 +8,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +46,7 @@ class Loop:
         self._sinks: dict[Stream, Sink] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._transforming: collections.deque[_Step] = collections.deque()
-        self._looping = self._stopping = self.device_lost = False
+        self._looping = self._stopping = self._is_drained = self.device_lost = False
         self._round_at = 0.0
 
     def load(self) -> Load:
@@ -87,21 +87,25 @@ class Loop:
         self.post(functools.partial(self.scheduler.enqueue, stream))
         return StreamHandle(self, stream)
 
-    def use_changed_weights(self) -> bool:
-        """Takes up weights that have been assigned to the stages, and returns whether there were any."""
-        programs = self.device.programs.values()
-        if not any(program.has_stale_weights() for program in programs):
-            return False
-        with self._lock:
-            if self.device.graphs:
-                raise EngineError("the weights were changed, but CUDA graphs hold the old ones; omit for_server")
-            if self._sinks:
-                raise EngineError("the weights were changed while requests are running; let those end first")
-            for program in (*programs, *self.device.copiers.values(), *self.device.uploaders.values()):
-                program.reload_weights()
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for the running requests to end, and keeps the device free of others until the block has."""
+        self._is_drained = self.scheduler.admits = False
+        try:
+            while self._looping and not self._is_drained:
+                if self.scheduler.idle:
+                    raise EngineError("the weights cannot change while a stream waits for more input; end it first")
+                time.sleep(_POLL_S)
+            yield
+        finally:
+            self.scheduler.admits = True
+
+    def use_changed_weights(self) -> None:
+        """Takes up weights that have been assigned to the stages, and drops the prefixes. The loop must be paused."""
+        if self.device.has_stale_weights():
             for prefixes in self.scheduler.prefixes.values():
                 prefixes.clear()
-        return True
+            self.device.reload_weights()
 
     def post(self, message: Callable[[], None]) -> None:
         """Has the loop's thread call `message` before its next round. With no thread there is no stream to act on.
@@ -132,6 +136,7 @@ class Loop:
                 self._recover(error)
             self._deliver()
             if not queued and not previous:
+                self._is_drained = not (self.scheduler.admits or self.scheduler.running or self.scheduler.held)
                 with contextlib.suppress(queue.Empty):
                     self._inbox.get(timeout=_IDLE_POLL_S)()
 

@@ -50,6 +50,7 @@ class Scheduler:
         self._order = list(self.generators.items())[:: -1 if self._precedence else 1]
         self.pace: Pace | None = None  # With it, streams are admitted only while all can be kept from running dry.
         self.max_wait_s: float | None = None
+        self.admits = True  # While it does not, the running streams end and the others wait.
         self.waiting = Queue()
         self.running: list[Stream] = []  # oldest first
         self.num_background = 0  # of the running
@@ -211,7 +212,7 @@ class Scheduler:
                 self._close(stream, Failed(OverloadedError(f"the server is busy: no slot came free in {most:g} s")))
 
     def _admit(self, now: float) -> None:
-        while self.waiting and (self.free_slots or self.idle):
+        while self.admits and self.waiting and (self.free_slots or self.idle):
             if (stream := self.waiting.choose(occupancy := self._occupancy())) is None:
                 return
             gives_way = not stream.streamed and has_its_share(occupancy)

@@ -28,7 +28,7 @@ class Fp8Linear(Linear):
 
 
 def quantize_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns x [..., width] as 8-bit floats, and the float32 scale [..., 1] of each row."""
+    """Returns x [..., width] as 8-bit floats, and the float32 scale [..., 1] of each row, on the host for NumPy's."""
     x, largest = x.astype(jnp.float32), float(jnp.finfo(_FP8).max)
-    scale = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-20) / largest
+    scale = abs(x).max(axis=-1, keepdims=True).clip(min=1e-20) / largest
     return (x / scale).astype(_FP8), scale

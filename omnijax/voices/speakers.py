@@ -39,6 +39,7 @@ class Speakers:
     ) -> None:
         self.store, self._references, self._generate_sample = store, references, generate_sample
         self._model_name, self._model = model_name, model_digest or model_name
+        self.saves_made_voices = True  # They are filed under the checkpoint's digest, so a changed model saves none.
         self._making = {name: threading.Lock() for name in OPENAI_VOICES}
         self._unsaved: dict[str, tuple[Voice, bytes]] = {}
 
@@ -99,6 +100,8 @@ class Speakers:
         voice = Voice(
             name=name, mime_type="audio/wav", ref_text=ref_text, made_by=self._model_name, sha256=f"unsaved {name}"
         )
+        if not self.saves_made_voices:
+            return self._unsaved.setdefault(name, (voice, clip))
         try:
             for is_damaged in (False, True):  # Another process may have come first, and then its voice is kept.
                 self.store.write(voice, clip, only_if_absent=not is_damaged, model=self._model)
