@@ -108,9 +108,9 @@ def _cast(value: Any, like: Any) -> Any:
 
 def _copy_on_device(array: Any) -> jax.Array:
     """Returns a copy, so that the caller may go on to change or donate the array."""
-    if isinstance(array, np.ndarray):
-        return jax.device_put(array.copy()).block_until_ready()
-    return jax.device_put(array, jax.local_devices()[0] if array.committed else None, may_alias=False).block_until_ready()
+    if isinstance(array, np.ndarray) or array.committed:  # One that is tied to a device would compile `jit`s anew.
+        array = np.array(array, order="C")
+    return jax.device_put(array, may_alias=False).block_until_ready()
 
 
 def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:

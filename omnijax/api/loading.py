@@ -14,6 +14,7 @@ import jax
 from jax.typing import DTypeLike
 
 from omnijax.api.preparing import announce, checked_streams, default_streams, served_name, uses_graphs
+from omnijax.api.research import checked_adjustment
 from omnijax.api.talker import Talker
 from omnijax.api.text_to_speech import TextToSpeech
 from omnijax.api.transcriber import DEFAULT_TRANSCRIBER, Transcriber
@@ -32,6 +33,7 @@ from omnijax.families.registry import PROMPT_BUILDERS, checked_table, family_of,
 from omnijax.families.sources import Source, open_model, open_part, open_source, part_of, with_codec
 from omnijax.listening.listener import Listener
 from omnijax.models.interfaces import TalkerModel
+from omnijax.models.sampling import AdjustLogits
 from omnijax.options import checked_options
 from omnijax.speech.prompting import RequestMaker
 from omnijax.text.tokenizer import open_tokenizer
@@ -55,6 +57,7 @@ def load(
     voices_dir: str | os.PathLike[str] | None = None,
     variant: str | None = None,
     transcriber: Source | None = None,
+    adjust_logits: AdjustLogits | None = None,
 ) -> TextToSpeech:
     """Loads a talker and its codec. Programs compile as they are first used, and stay in a cache on disk.
 
@@ -74,6 +77,8 @@ def load(
             or "voice_generator".
         transcriber: The model that finds word times and transcripts, as `load_transcriber` takes it. Without it,
             word times load "whisper-base" when they are first asked for.
+        adjust_logits: A JAX function (logits, codebook) -> logits, which is traced into the step and changes what each
+            code is drawn from. See docs/research.md.
     """
     if model is None:
         model = "demo"
@@ -87,7 +92,9 @@ def load(
     codec_files = with_codec(parts, model, codec)["codec"]
     tables = checked_pair(talker_files, codec_files)
     ears = transcriber_beside(transcriber, dtype, for_server)
-    tts = _assemble(served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize)
+    tts = _assemble(
+        served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize, adjust_logits
+    )
     _join(tts, ears)
     tts.load_transcriber = None if for_server else _transcriber_loader(dtype)
     tts.speakers.store = VoiceStore(voices_dir)
@@ -150,6 +157,7 @@ def _assemble(
     max_streams: int | None,
     for_server: bool,
     quantize: str | None,
+    adjust_logits: AdjustLogits | None = None,
 ) -> TextToSpeech:
     """Plans the memory, loads both models, and starts their engine."""
     talker_table, codec_table = map(int8_table, tables) if quantize == "int8" else tables
@@ -160,6 +168,7 @@ def _assemble(
         shapes, runtime.free_bytes(), max_streams=streams, gpu=runtime.on_gpu(), exact=max_streams is not None
     )
     requests = _request_maker(talker_files, talker_shapes, context_rows(plan))
+    adjustment = checked_adjustment(adjust_logits, talker_shapes)
     announce(f"{dtype} with {_QUANTIZED[quantize]}" if quantize else dtype)
     runtime.enable_compilation_cache()
     talker_files, talker_digest = talker_files.sampled()
@@ -167,6 +176,8 @@ def _assemble(
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         loading_codec = pool.submit(codec_table.load, codec_files, dtype)
         talker, codec = _load_talker(talker_table, talker_files, dtype, quantize), loading_codec.result()
+    if adjustment:
+        talker.adjustment = adjustment
     if graphs := uses_graphs(for_server):
         codec.prepare_for_graphs()
     engine = LocalEngine(make_pipeline(talker, codec, for_server), plan, codec.format, graphs=graphs)
@@ -198,8 +209,9 @@ def load_talker(
     max_streams: int = 1,
     quantize: str | None = None,
     variant: str | None = None,
+    adjust_logits: AdjustLogits | None = None,
 ) -> Talker:
-    """Loads a talker alone. Its codec is neither opened nor downloaded."""
+    """Loads a talker alone, as `load` would. Its codec is neither opened nor downloaded."""
     dtype = runtime.resolve_dtype(dtype)
     _check_quantize(quantize)
     files = with_variant(part_of(open_source(path), "talker", path), variant)
@@ -213,8 +225,11 @@ def load_talker(
         make_pipeline(shapes, None, False), runtime.free_bytes(), max_streams=streams, gpu=runtime.on_gpu()
     )
     requests = _request_maker(files, shapes, context_rows(plan))
+    adjustment = checked_adjustment(adjust_logits, shapes)
     runtime.enable_compilation_cache()
     model = _load_talker(table, files, dtype, quantize)
+    if adjustment:
+        model.adjustment = adjustment
     return Talker(model, requests, LocalEngine(make_pipeline(model, None, False), plan))
 
 

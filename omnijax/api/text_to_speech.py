@@ -14,6 +14,7 @@ import numpy as np
 
 from omnijax.api.conversation import Conversation, collect, narrating
 from omnijax.api.recording import Recording, keeping_work
+from omnijax.api.research import ResearchCalls
 from omnijax.api.speech import Speech
 from omnijax.api.transcriber import DEFAULT_TRANSCRIBER, Transcriber
 from omnijax.audio.writing import Layout, Writer, writing_file
@@ -44,7 +45,7 @@ _SAMPLE_TRIES, _LEAST_SAMPLE_S, _MOST_SAMPLE_S = 3, 10, 20
 _LEAST_ROOM_S = 5  # for the speech of that first sentence
 
 
-class TextToSpeech:
+class TextToSpeech(ResearchCalls):
     """Turns text into audio. Calls from several threads are batched together.
 
     `codec` is None, and `model` has no weights, where the engine is in another process. `origin` is plain data that
@@ -70,6 +71,8 @@ class TextToSpeech:
         self.transcriber: Transcriber | None = None
         self.load_transcriber: Callable[[Any], Transcriber] | None = None  # for one that a call names, or first needs
         self.speakers = Speakers(VoiceStore(), self.references, name, engine.info.model_digest, self._voice_sample)
+        if model.adjustment is not None:
+            self._depart_from_checkpoint()
 
     @property
     def follows_voices(self) -> bool:
@@ -275,4 +278,8 @@ class TextToSpeech:
 
     def _use_changed_weights(self) -> None:
         if self.engine.use_changed_weights():
-            self.references.cache, self._origin = CodeCache(), uuid.uuid4().hex
+            self.references.cache = CodeCache()
+            self._depart_from_checkpoint()
+
+    def _depart_from_checkpoint(self) -> None:
+        self._origin, self.speakers.saves_made_voices = uuid.uuid4().hex, False

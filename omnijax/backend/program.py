@@ -1,6 +1,7 @@
 """Compiles a step function once for each shape of its inputs, and makes it cheap to launch."""
 
 import concurrent.futures
+import functools
 import itertools
 import logging
 import os
@@ -166,6 +167,12 @@ class Program:
         return [compiled.as_text() or "" for compiled in self._compiled.values()]
 
 
+@functools.cache
+def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `jax.jit` of a function, with the options that a program's step is compiled with."""
+    return jax.jit(function, compiler_options=GPU_COMPILER_OPTIONS if runtime.on_gpu() else None)
+
+
 def compile_all(calls: Iterable[tuple[Program, State, Any]]) -> None:
     """Loads or compiles each (program, state, inputs). Tracing holds the GIL, so only compiling runs beside it."""
     missing = {(program, _shapes(inputs)): (state, inputs) for program, state, inputs in calls}
@@ -193,7 +200,9 @@ def compile_all(calls: Iterable[tuple[Program, State, Any]]) -> None:
 def _variables_of(model: nnx.Module) -> list[tuple[dict[str, Any], str, Any]]:
     """Returns the attributes of each variable's module, its name among them, and the value that it has now."""
     owners = (vars(node) for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module))
-    return [(x, name, each.get_raw_value()) for x in owners for name, each in x.items() if isinstance(each, nnx.Variable)]
+    return [
+        (x, name, each.get_raw_value()) for x in owners for name, each in x.items() if isinstance(each, nnx.Variable)
+    ]
 
 
 def _shapes(inputs: Any) -> tuple:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
-from omnijax.backend.program import State
+from omnijax.backend.program import State, UsersFunction
 from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
-from omnijax.models.sampling import Sampling
+from omnijax.models.sampling import Sampling, adjust_codes
 from omnijax.models.transformer import PagedTransformer
 from omnijax.pallas_kernels import Segments
 
@@ -37,6 +37,15 @@ class TalkerModel(nnx.Module, abc.ABC):
 
     If not, the host looks at each frame first, and plays those whose codes all lie within the codebooks.
     """
+
+    adjustment: UsersFunction | None = None
+    """Holds the user's `adjust_logits`, which `draw_frame` applies through `adjusted`."""
+
+    def adjusted(self, logits: jax.Array, codebook: jax.Array | int) -> jax.Array:
+        """Returns one codebook's logits [streams, K or more] as the user wants them drawn from."""
+        if self.adjustment is None:
+            return logits
+        return adjust_codes(self.adjustment.call, logits, codebook, self.codebook_size)
 
     def prepare_for_cpu(self) -> None:
         """Rearranges the weights in place, to compile slower and run faster on a CPU. By default it does nothing."""

@@ -1,5 +1,6 @@
 """Draws tokens on the device. Every setting is data with one value per stream, so none causes a compilation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,10 @@ import jax.numpy as jnp
 from omnijax.pallas_kernels.dispatch import Implementation, choose, current_implementation
 
 _BLOCK = 128
+_LARGEST_LOGIT = 1e30  # The kernels bisect between the least and the greatest, which must be finite.
+
+AdjustLogits = Callable[[jax.Array, jax.Array], jax.Array]
+"""Maps the logits of one codebook, float32 [streams, K], and that codebook's index, an int32 scalar, to new logits."""
 
 
 class Sampling(NamedTuple):
@@ -32,6 +37,17 @@ class Sampling(NamedTuple):
             return jax.random.gumbel(jax.random.fold_in(key, frame_index), (size,))
 
         return jax.vmap(for_stream)(jnp.stack([self.seed_high, self.seed_low], axis=1), self.frame_index)
+
+
+def adjust_codes(adjust: AdjustLogits, logits: jax.Array, codebook: jax.Array | int, size: int) -> jax.Array:
+    """Adjusts the first `size` of logits [streams, size or more]. The others, such as the end, keep their probability."""
+    codes, others = logits[:, :size], logits[:, size:]
+    adjusted = jnp.asarray(adjust(codes, jnp.asarray(codebook, jnp.int32)), jnp.float32)
+    adjusted = adjusted.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+    if not others.size:
+        return adjusted
+    shift = jax.nn.logsumexp(adjusted, axis=1) - jax.nn.logsumexp(codes, axis=1)
+    return jnp.concatenate([adjusted, others + shift[:, None]], axis=1)
 
 
 def penalise(logits: jax.Array, seen: jax.Array, penalty: jax.Array) -> jax.Array:

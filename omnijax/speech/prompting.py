@@ -117,15 +117,8 @@ class RequestMaker:
     ) -> PieceRequest:
         """Makes one prompt of the text as it is. Its speech ends with "length" at `max_frames` or a full context."""
         chosen = self._chosen(options)
-        self.check_speakers(len(clips_of(references)))
-        if isinstance(text, LivePiece):
-            assert self.live_prompts and text.first_ids is not None
-            prompt, notices = self.live_prompts.begin(text.first_ids, references, chosen, before), []
-            prompt = prompt._replace(later_ids=text.later_ids)
-        else:
-            if text is not None or self.prompts.needs_text:
-                check_unicode(text)
-            prompt, notices = self.prompts.build(text, references, chosen, before), [*self.notices(text or "")]
+        prompt = self._prompt(text, references, chosen, before)
+        notices = [] if isinstance(text, LivePiece) else [*self.notices(text or "")]
         notices += [f"this model leaves {name} out of its prompt" for name in self.prompts.drops if name in chosen]
         rows, greedy = prompt.rows, chosen.get("greedy", False)
         words = text.text if isinstance(text, LivePiece) else text
@@ -156,6 +149,12 @@ class RequestMaker:
             audio_rows=_audio_rows(prompt),
             carried_rows=prompt.carried_rows,
         )
+
+    def prompt(self, text: str | LivePiece, references: SpeakerCodes, options: Mapping[str, Any]) -> Prompt:
+        """Returns the prompt that `make` would send, or raises as it would."""
+        prompt = self._prompt(text, references, chosen := self._chosen(options), ())
+        self._room(prompt, references, text, chosen)
+        return prompt
 
     def as_asked(self, text: Any, options: Mapping[str, Any]) -> Any:
         """Returns the text of a single prompt. It is changed only if `normalize` or `pronunciations` is given."""
@@ -192,6 +191,19 @@ class RequestMaker:
             widths = range(self.num_codebooks, self.num_codebooks + 1)
             chosen[name] = checked_codes(chosen[name], widths, self._codebook_size, name)
         return chosen
+
+    def _prompt(
+        self, text: str | LivePiece, references: SpeakerCodes, chosen: Options, before: Sequence[Turn]
+    ) -> Prompt:
+        self.check_speakers(len(clips_of(references)))
+        if isinstance(text, LivePiece):
+            assert self.live_prompts and text.first_ids is not None
+            return self.live_prompts.begin(text.first_ids, references, chosen, before)._replace(
+                later_ids=text.later_ids
+            )
+        if text is not None or self.prompts.needs_text:
+            check_unicode(text)
+        return self.prompts.build(text, references, chosen, before)
 
     def _room(self, prompt: Prompt, references: SpeakerCodes, text: object, options: Mapping[str, Any]) -> int:
         """Returns how many frames fit after the prompt. If none do, it raises and names what to shorten."""

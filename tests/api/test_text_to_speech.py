@@ -10,7 +10,9 @@ import pytest
 from flax import nnx
 
 import omnijax
+from omnijax.backend.program import Program
 from omnijax.speech.narration import Narration
+from omnijax.voices import VoiceStore
 from tests.checkpoints import write_tiny
 from tests.helpers import (
     AUDIO_ATOL,
@@ -99,6 +101,61 @@ def test_weights_that_are_assigned_take_effect_with_no_compiling(tts):
             nnx.update(tts.model, old)
         assert frames() == before
     assert compiled == []
+
+
+def negated(model):
+    return jax.tree.map(lambda x: -np.asarray(x), nnx.state(model))
+
+
+def test_new_weights_wait_for_running_requests_and_drop_the_shared_voice(tts, monkeypatch):
+    def frames(reference=REFERENCE):
+        return tts.speak("Hi.", reference, seed=1, max_frames=8).frames.tobytes()
+
+    before, old, inbox, go_on = frames(), nnx.state(tts.model), queue.SimpleQueue(), threading.Event()
+    before_each_step(monkeypatch, tts, "talker", lambda spans: go_on.wait(60))
+    tts.engine.submit(tts.prepare("Hi.", REFERENCE, seed=1, max_frames=8), inbox.put)
+    eventually(lambda: tts.engine.load().running)
+    with compilations() as compiled, concurrent.futures.ThreadPoolExecutor(2) as pool:
+        try:
+            setting = pool.submit(tts.set_weights, negated(tts.model))
+            eventually(lambda: not scheduler_of(tts).admits)
+            later = pool.submit(frames)
+            eventually(lambda: tts.engine.load().requests == 2)
+            shared = tts.engine.load().shared_rows
+            go_on.set()
+            setting.result()
+            assert heard(inbox)[1].frames.tobytes() == before != later.result()
+            assert tts.engine.load().shared_rows == shared
+            assert frames() == later.result() and tts.engine.load().shared_rows > shared
+        finally:
+            go_on.set()
+            tts.set_weights(old)
+        assert frames() == before
+    assert compiled == []
+
+
+def test_a_voice_that_changed_weights_make_is_not_stored_as_the_checkpoints(tts, monkeypatch, tmp_path):
+    monkeypatch.setattr(tts.speakers, "store", VoiceStore(tmp_path))
+    monkeypatch.setattr(tts.speakers, "saves_made_voices", True)
+    monkeypatch.setattr(tts.speakers, "_generate_sample", lambda name: REFERENCE)
+    tts.set_weights(tts.model)
+    assert tts.speakers.reference("verse") is not None
+    assert not list(tmp_path.rglob("*.voice"))
+
+
+def test_graphs_are_captured_again_over_new_weights(tts, monkeypatch):
+    captured, device = [], tts.engine.loops[0].device
+
+    def capture(program, graphs, state, inputs):
+        captured.extend(program._weights)
+        return state
+
+    monkeypatch.setattr(Program, "capture", capture)
+    monkeypatch.setattr(Program, "replay", lambda *arguments, **options: jax.device_put(0))
+    monkeypatch.setattr(device, "graphs", old := dict.fromkeys(device.stages))
+    tts.set_weights(tts.model)
+    assert device.graphs.keys() == old.keys() and all(device.graphs.values())
+    assert set(map(id, jax.tree.leaves(tts.model))) <= set(map(id, captured))
 
 
 def test_seeds(tts):

@@ -7,7 +7,7 @@ from flax import nnx
 
 from omnijax.backend.cuda import marks
 from omnijax.backend.executables import source_digest
-from omnijax.backend.program import Program
+from omnijax.backend.program import Program, UsersFunction
 from omnijax.models.layers import Init, Norm
 from tests.helpers import compilations
 
@@ -54,6 +54,14 @@ def test_a_damaged_file_is_replaced(kept):
 
 def test_a_users_own_module_is_never_kept(kept):
     run(kind=type("Mine", (Norm,), {"__module__": "fork"}))
+    assert not kept()
+
+
+def test_a_program_that_traces_a_users_function_is_never_kept(kept):
+    for factor in (2, 3):
+        model = UsersFunction(lambda x, factor=factor: factor * x)
+        program = Program("mine", lambda model, _, x: (None, model.call(x)), model, keep=True)
+        assert np.array_equal(program(None, ROWS)[1], factor * ROWS)
     assert not kept()
 
 

@@ -2,12 +2,14 @@
 
 import concurrent.futures
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from omnijax.api.loading import load_random
 from omnijax.families.random_models import RANDOM_MODELS
-from tests.helpers import noise
+from tests.helpers import compilations, noise
 
 _SMALLER = {"num_hidden_layers": 2, "n_layer": 2, "num_layers": 1, "intermediate_size": 256, "hidden_size": 1024}
 
@@ -56,3 +58,39 @@ def test_a_clips_codes_do_not_depend_on_its_place_in_a_call(monkeypatch):
         order = rng.integers(len(clips), size=100)
         for index, codes in zip(order, pool.map(tts.references.encode, [clips[i] for i in order]), strict=True):
             assert np.array_equal(codes, alone[index])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_new_weights_take_effect_under_graphs(quantize, monkeypatch):
+    model = RANDOM_MODELS["nano"]
+    monkeypatch.setitem(RANDOM_MODELS, "nano", model._replace(talker=shrunk(model.talker), codec=shrunk(model.codec)))
+    tts, clip = load_random("nano", "bfloat16", max_streams=2, for_server=True, quantize=quantize), noise(0, 1, 70000)
+
+    def spoken():
+        speech = tts.speak("Hello there.", (clip, 16000), seed=0, max_frames=20)
+        return speech.frames.tobytes(), speech.audio.tobytes()
+
+    old, before = nnx.state(tts.model), spoken()
+    new = jax.tree.map_with_path(lambda path, x: -x if "down" in jax.tree_util.keystr(path) else x, old)
+    new = jax.tree.map_with_path(lambda path, x: abs(x) if "scale" in jax.tree_util.keystr(path) else x, new)
+    tts.set_weights(new)
+    after = spoken()
+    tts.warm_up()
+    with compilations() as compiled:
+        for state, want in ((old, before), (new, after), (old, before)):
+            tts.set_weights(state)
+            assert set(tts.engine.loops[0].device.graphs) == {"talker", "codec"}
+            assert spoken() == want
+    assert compiled == [] and before[0] != after[0]
+
+
+@pytest.mark.gpu
+def test_logits_are_what_the_steps_draw_from(monkeypatch):
+    model = RANDOM_MODELS["nano"]
+    monkeypatch.setitem(RANDOM_MODELS, "nano", model._replace(talker=shrunk(model.talker), codec=shrunk(model.codec)))
+    tts = load_random("nano", "bfloat16", max_streams=2)
+    frames = tts.speak("Hello.", greedy=True, repetition_penalty=1, max_frames=20, normalize=False).frames
+    logits = tts.logits("Hello.", frames)
+    drawn = np.take_along_axis(logits, frames[..., None], axis=2)[..., 0]
+    assert (logits.max(axis=2) - drawn <= 0.1 * np.abs(logits).max()).all()  # the bound of `verify` in bfloat16

@@ -102,12 +102,13 @@ class Audio8Talker(TalkerModel):
         """Does what `draw_frame` does, with the given noise in place of the seed's."""
         size, window, goes_on = self.codebook_size, self.config.redraw.window, sampling.frame_index > 0
         recent, seen = jnp.where(goes_on[:, None], history.recent, -1), history.seen & goes_on[:, None, None]
-        logits = penalise(self.first_logits(hidden), jnp.pad(seen[:, 0], ((0, 0), (0, 1))), sampling.repetition_penalty)
+        logits = self.adjusted(self.first_logits(hidden), 0)
+        logits = penalise(logits, jnp.pad(seen[:, 0], ((0, 0), (0, 1))), sampling.repetition_penalty)
         first = self._draw_first(logits, recent, sampling, noise.first)
         later_noise, later_seen = noise.later.swapaxes(0, 1), seen[:, 1:].swapaxes(0, 1)
 
         def choose(k: jax.Array, logits: jax.Array) -> jax.Array:
-            logits = penalise(logits, entry(later_seen, k), sampling.repetition_penalty)
+            logits = penalise(self.adjusted(logits, k + 1), entry(later_seen, k), sampling.repetition_penalty)
             return draw_filtered(logits, sampling.temperature, sampling.top_k, sampling.top_p, entry(later_noise, k))
 
         frame, _ = self.run_depth(hidden, jnp.minimum(first, size - 1), choose)

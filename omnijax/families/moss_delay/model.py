@@ -111,6 +111,7 @@ class DelayTalker(TalkerModel):
     def draw_frame(self, hidden: jax.Array, history: DelayHistory, sampling: Sampling) -> tuple[Drawn, DelayHistory]:
         tokens, count, size = self.config.tokens, self.num_codebooks, self.codebook_size
         text_logits, audio_logits = self.logits(hidden)
+        audio_logits = jax.vmap(self.adjusted, in_axes=(1, 0), out_axes=1)(audio_logits, jnp.arange(count))
         text_noise, noise = jnp.split(sampling.noise(_TEXT_TOP_K + count * size), [_TEXT_TOP_K], axis=1)
 
         def trailing_rows(*ids: int) -> jax.Array:

@@ -80,7 +80,7 @@ class LocalTalker(TalkerModel):
         stop_noise, noise = jnp.split(sampling.noise(2 + self.num_codebooks * self.codebook_size), [2], axis=1)
         noise, repeated = (x.swapaxes(0, 1) for x in (noise.reshape(seen.shape), seen.astype(jnp.int32)))
         frame = self.run_depth(
-            hidden, lambda k, logits: draw_code(logits, entry(repeated, k), sampling, entry(noise, k))
+            hidden, lambda k, logits: draw_code(self.adjusted(logits, k), entry(repeated, k), sampling, entry(noise, k))
         )
         stop = draw(temper(frame.stop_logits, sampling.stop_temperature), sampling.stop_temperature, stop_noise)
         row = jnp.pad(frame.codes, ((0, 0), (1, 0)), constant_values=self.config.tokens.assistant_slot)

@@ -86,7 +86,7 @@ class RealtimeTalker(TalkerModel):
         seen = (history > jnp.maximum(index - window, 0)).astype(jnp.int32).swapaxes(0, 1)
         noise = sampling.noise(config.num_codebooks * config.table_size).reshape(history.shape).swapaxes(0, 1)
         codes = self.run_depth(
-            hidden, lambda k, logits: draw_code(logits, entry(seen, k), sampling, entry(noise, k))
+            hidden, lambda k, logits: draw_code(self.adjusted(logits, k), entry(seen, k), sampling, entry(noise, k))
         ).codes
         history = jnp.where(jax.nn.one_hot(codes, config.table_size, dtype=bool), index + 1, history)
         row = jnp.pad(codes, ((0, 0), (1, 0)), constant_values=config.text_pad)
