@@ -17,7 +17,7 @@ from omnijax.engine.client import Handle, Load
 from omnijax.engine.device import Device, Result
 from omnijax.engine.pipeline import GeneratorStage, WindowStage
 from omnijax.engine.request import HAS_VECTOR, Chunk, Failed, GeneratorInput, Request, Sink, TransformInput
-from omnijax.engine.scheduler import Scheduler
+from omnijax.engine.scheduler import PARKED_GRACE_S, Scheduler
 from omnijax.engine.stream import Span, Stream, WindowProgress
 from omnijax.errors import EngineError
 
@@ -91,9 +91,10 @@ class Loop:
     def paused(self) -> Iterator[None]:
         """Waits for the running requests to end, and keeps the device free of others until the block has."""
         self._is_drained = self.scheduler.admits = False
+        patient_until = time.monotonic() + PARKED_GRACE_S  # A cancellation may be on its way.
         try:
             while self._looping and not self._is_drained:
-                if self.scheduler.idle:
+                if self.scheduler.idle and time.monotonic() > patient_until and self._inbox.empty():
                     raise EngineError("the weights cannot change while a stream waits for more input; end it first")
                 time.sleep(_POLL_S)
             yield

@@ -40,7 +40,7 @@ class Sampling(NamedTuple):
 
 
 def adjust_codes(adjust: AdjustLogits, logits: jax.Array, codebook: jax.Array | int, size: int) -> jax.Array:
-    """Adjusts the first `size` of logits [streams, size or more]. The others, such as the end, keep their probability."""
+    """Adjusts the first `size` of logits [streams, size or more]. The rest, such as the end, stay as likely."""
     codes, others = logits[:, :size], logits[:, size:]
     adjusted = jnp.asarray(adjust(codes, jnp.asarray(codebook, jnp.int32)), jnp.float32)
     adjusted = adjusted.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)

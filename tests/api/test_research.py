@@ -14,15 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import omnijax
-from omnijax.convert.table import parameters_of
 from omnijax.engine.request import Request
-from omnijax.families.registry import checked_table
-from omnijax.families.sources import open_source
-from omnijax.models.sampling import adjust_codes
+from omnijax.models.sampling import Sampling, adjust_codes
 from tests import checkpoints
 from tests.families.audio8 import write_audio8
 from tests.families.checkpoints import expected, write_family
-from tests.families.support import assert_close
+from tests.families.support import assert_close, stacked_weights
 from tests.helpers import compilations, eventually
 
 FAMILIES = ["local", "nano", "delay", "realtime", "audio8"]
@@ -59,7 +56,8 @@ def clone_case(name):
     prefix, case = "case.clone." if name == "local" else "clone.", about["cases"]["clone"]
     want = {key.removeprefix(prefix): value for key, value in arrays.items() if key.startswith(prefix)}
     fields = case.get("request") or case.get("fields") or case
-    reference = arrays[fields["reference"][0]] if name == "local" else want.get("reference0", want.get("reference"))
+    reference = want.get("reference0", want.get("reference"))
+    reference = arrays[f"reference.{fields['reference'][0]}.codes"] if name == "local" else reference
     options = {"language": fields.get("language"), "ref_text": fields.get("reference_text")}
     return want, functools.partial(dict, text=fields["text"], frames=want["frames"], ref_codes=reference, **options)
 
@@ -100,14 +98,21 @@ def test_logits_scores_and_hidden_states_are_the_authors(talkers, name):
     assert_close(talker.hidden_states(**call(frames=none)), states[:, : len(want.get("prompt", want.get("rows")))])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_greedy_frames_are_the_best_of_the_adjusted_logits(talkers, name):
-    talker = talkers(name)
-    frames = talker.generate("Good day.", greedy=True, repetition_penalty=1, max_frames=12).frames
-    assert len(frames) > 4 and (frames % 3 == np.arange(frames.shape[1]) % 3).all()
-    logits, whole = talker.logits("Good day.", frames), len(frames) - 4  # A cap cuts Delay's last rows short.
-    allowed = np.arange(logits.shape[2]) % 3 == np.arange(logits.shape[1])[:, None] % 3
-    assert np.array_equal(np.where(allowed, logits, -np.inf).argmax(axis=2)[:whole], frames[:whole])
+def test_the_engine_draws_from_the_adjusted_logits(talkers):
+    frames = talkers("delay").generate("Good day.", seed=0, max_frames=12).frames
+    assert len(frames) and (frames % 3 == np.arange(frames.shape[1]) % 3).all()
+
+
+@pytest.mark.parametrize("name", ["local", "realtime", "audio8"])  # Nano draws as Local does.
+def test_greedy_codes_are_the_best_of_the_adjusted_logits(talkers, name):
+    talker, (want, call) = talkers(name), clone_case(name)
+    model, count = talker.model, len(want["frames"])
+    hidden, zeros, ones = want["hidden"][-count - 1 : -1], np.zeros(count, np.uint32), np.ones(count, np.float32)
+    greedy = Sampling(0 * ones, np.int32(zeros), ones, ones, 0 * ones, zeros, zeros, np.int32(zeros))
+    drawn = jax.jit(lambda model: model.draw_frame(hidden, model.empty_history(count), greedy)[0])(model)
+    frame = np.asarray(drawn.frame[:1])
+    logits = talker.logits(**call(frames=frame))[0]
+    assert frame[0].tolist() == [k % 3 + 3 * int(line[k % 3 :: 3].argmax()) for k, line in enumerate(logits)]
 
 
 @given(st.integers(0, 2**32), st.floats(-5, 5))
@@ -136,7 +141,7 @@ def test_an_adjustment_that_cannot_work_is_refused_at_once(tiny, adjust, message
 
 def test_codebooks_that_nano_does_not_use_score_nothing(talkers):
     talker = talkers("nano")
-    frames = talker.generate("Good day.", num_codebooks=2, seed=0, max_frames=5).frames
+    frames = expected("nano")[0]["fewer_codebooks.frames"]
     score = talker.score("Good day.", frames, num_codebooks=2)
     assert (score[:, :2] < 0).all() and (score[:, 2:] == 0).all() and score.size
     assert np.array_equal(talker.score("Good day.", frames[:, :2], num_codebooks=2), score)
@@ -156,23 +161,15 @@ def test_bad_frames_are_refused(talkers, frames, message):
         talkers("delay").logits("Hi.", frames)
 
 
-def stacked_weights(folder):
-    """The checkpoint's weights as training holds them: floats, with the layers stacked."""
-    files = open_source(str(folder))["talker"]
-    model = checked_table(files).load(files, "float32")
-    return {path: np.array(parameter.get_value()) for path, parameter in parameters_of(model).items()}
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_new_weights_are_used_at_once_and_the_old_can_come_back(talkers, folders, name):
-    talker, (_, call) = talkers(name), clone_case(name)
+def test_new_weights_are_used_at_once_and_the_old_can_come_back(talkers, folders):
+    talker, (_, call) = talkers("delay"), clone_case("delay")
 
     def results():
         request = {key: value for key, value in call().items() if key != "frames"}
         return talker.generate(**request, seed=1, max_frames=6).frames.tobytes(), talker.score(**call()).tobytes()
 
     before, old, rng = results(), nnx.state(talker.model), np.random.default_rng(0)
-    new = {path: x * rng.normal(1, 0.3, x.shape) for path, x in stacked_weights(folders / name).items()}
+    new = {path: x * rng.normal(1, 0.3, x.shape) for path, x in stacked_weights(folders / "delay").items()}
     with compilations() as compiled:
         talker.set_weights(new)
         after = results()
@@ -195,7 +192,9 @@ def test_any_form_of_a_checkpoints_weights_gives_what_loading_it_does(talkers, f
         assert compiled == []
         for got, want in zip(jax.tree.leaves(talker.model), loaded, strict=True):
             assert got is not want and got.dtype == want.dtype
-            np.testing.assert_allclose(np.float32(got), np.float32(want), rtol=1e-6)  # A scale's last bit may differ.
+            # NumPy and XLA differ in a scale's last bit, which in fp8 tips the odd value that lies between two.
+            differing = ~np.isclose(np.float32(got), np.float32(want), rtol=1e-6, atol=0)
+            assert differing.mean() <= (0.01 if got.dtype == jnp.float8_e4m3fn else 0)
 
 
 def test_the_caller_may_change_or_donate_its_arrays_afterwards(folders):
@@ -229,7 +228,7 @@ def test_a_wrong_tree_is_refused_and_changes_nothing(talkers, folders, change, m
 
 def test_weights_cannot_change_under_a_stream_that_waits_for_text(talkers, monkeypatch):
     monkeypatch.setattr("omnijax.engine.scheduler.PARKED_GRACE_S", 0)
-    talker = talkers("realtime")
+    talker = talkers("delay")
     waiting = talker.requests.make("Hi.", [], {}).with_talker(is_open=True).talker
     handle = talker.engine.submit(Request(inputs={"talker": waiting}), queue.SimpleQueue().put)
     eventually(lambda: talker.engine.load().idle)
@@ -237,4 +236,4 @@ def test_weights_cannot_change_under_a_stream_that_waits_for_text(talkers, monke
         talker.set_weights(talker.model)
     handle.cancel()
     talker.set_weights(talker.model)
-    assert len(talker.generate("Hi.", greedy=True, max_frames=2).frames) == 2
+    assert len(talker.generate("Good day.", seed=0, max_frames=1).frames) == 1

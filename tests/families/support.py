@@ -5,7 +5,9 @@ import jax
 import numpy as np
 
 from omnijax.api import TextToSpeech
-from omnijax.families.registry import PROMPT_BUILDERS
+from omnijax.convert.table import parameters_of
+from omnijax.families.registry import PROMPT_BUILDERS, checked_table
+from omnijax.families.sources import open_source
 from omnijax.models.sampling import penalise, temper, truncate
 from omnijax.speech.prompting import RequestMaker
 from tests.families.checkpoints import ATOL, RTOL
@@ -56,3 +58,10 @@ def as_variant(tts, variant):
     other = TextToSpeech(tts.name, tts.model, tts.codec, requests, tts.engine)
     other.speakers.store = copy.copy(tts.speakers.store)
     return other
+
+
+def stacked_weights(folder):
+    """The checkpoint's weights as training holds them: floats, with the layers stacked."""
+    files = open_source(str(folder))["talker"]
+    model = checked_table(files).load(files, "float32")
+    return {path: np.array(parameter.get_value()) for path, parameter in parameters_of(model).items()}

@@ -16,8 +16,8 @@ from omnijax.families.moss_nano import chunks as nano_chunks
 from omnijax.families.sources import open_source
 from omnijax.serving.settings import COMPATS
 from tests.families.checkpoints import expected
-from tests.families.support import assert_close, check_samplers, forced_depth, hidden_of, run
-from tests.helpers import AUDIO_ATOL, assert_within
+from tests.families.support import assert_close, check_samplers, forced_depth, hidden_of, run, stacked_weights
+from tests.helpers import AUDIO_ATOL, assert_within, compilations
 from tests.serving.support import CLIP, CLIP_URL, NATIVE, STEP, body, error_of, samples, serving, speak
 
 ARRAYS, ABOUT = expected("nano")
@@ -180,3 +180,18 @@ def test_the_work_of_cutting_grows_with_the_text_whatever_its_characters(tts):
         return len(tts.requests.prompts.tokenizer.literal(part))
 
     assert "".join(nano_chunks.chunks(text, count, 75)) == text + "。" and sum(counted) < 30 * len(text)
+
+
+def test_stacked_weights_reach_the_unstacked_layers_with_no_compiling(tts, family):
+    def frames():
+        return tts.speak("Hello.", seed=0, max_frames=6).frames.tobytes()
+
+    before, weights = frames(), stacked_weights(family / "nano")
+    with compilations() as compiled:
+        try:
+            tts.set_weights(weights | {"backbone.layers.down.weight": -weights["backbone.layers.down.weight"]})
+            assert frames() != before
+        finally:
+            tts.set_weights(weights)
+        assert frames() == before
+    assert compiled == []
