@@ -1,6 +1,8 @@
 """Changes settings of the whole process. Only a command that owns its process should call these."""
 
+import atexit
 import contextlib
+import gc
 import signal
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -14,6 +16,12 @@ def allow_open_files(wanted: int) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < wanted:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def collect_garbage_rarely() -> None:
+    """Shortens a command's start and end. Importing and tracing make many objects and little garbage."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def deferred_signals() -> list[int]:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from omnijax import logs
+from omnijax.backend import process
 from omnijax.cli.bench import bench
 from omnijax.cli.chat import chat
 from omnijax.cli.convert import convert
@@ -49,6 +50,7 @@ def main() -> None:
     """Runs the command in `sys.argv`. A failure that is not a bug prints one line, with no traceback."""
     # A KeyboardInterrupt can be swallowed by JAX's callbacks, or abort inside its imports. This ends the process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    process.collect_garbage_rarely()
     logs.log_to_stderr(logs.LogSettings(form="bare"))
     try:
         app(prog_name="omnijax")
