@@ -4,7 +4,7 @@ import bisect
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -14,11 +14,11 @@ from omnijax.backend.cuda.graphs import CAPTURE_ERRORS, Graphs
 from omnijax.backend.program import Program, State
 from omnijax.engine.batches import batch_of, vector_blocks
 from omnijax.engine.pace import Pace
-from omnijax.engine.pipeline import GeneratorStage, Pipeline
+from omnijax.engine.pipeline import GeneratorStage, Pipeline, WindowStage
 from omnijax.engine.plan import GeneratorPlan, Plan, TransformPlan, WholePlan, WindowPlan
 from omnijax.engine.prefixes import Copy
 from omnijax.engine.readers import MAX_ROUNDS_PER_SOURCE_STEP
-from omnijax.engine.steps import UPLOADED_ROWS, StageState, copy_step, empty_state, step_of, upload_step
+from omnijax.engine.steps import UPLOADED_ROWS, StageState, copy_step, empty_state, open_step, step_of, upload_step
 from omnijax.engine.stream import Span
 
 logger = logging.getLogger(__name__)
@@ -58,10 +58,20 @@ class Device:
             name: Program(f"{name}_upload", upload_step, chain.stages[name], keep=runtime.on_gpu(), graphs=graphs)
             for name in self._vector_widths
         }
+        self._no_openings = {
+            name: [(inputs, np.zeros(1, np.int32)) for inputs in openings]
+            for name, stage in chain.stages.items()
+            if isinstance(stage, WindowStage) and (openings := stage.empty_openings())
+        }
+        self.openers = {
+            name: Program(f"{name}_open", open_step, chain.stages[name], keep=runtime.on_gpu(), graphs=graphs)
+            for name in self._no_openings
+        }
         self._to_capture = list(chain.stages) if graphs else []
         self.graphs: dict[str, Graphs] = {}
         self._copy_graphs: dict[str, Graphs] = {}
         self._upload_graphs: dict[str, Graphs] = {}
+        self._open_graphs: dict[str, Graphs] = {}
         self.states: dict[str, StageState] = {}
         self.reset()
 
@@ -75,6 +85,7 @@ class Device:
         for name in self.graphs:
             self.run(name, []).block_until_ready()  # This fails if the device is lost.
         self.states = {name: self.states[name] for name in self.graphs}
+        self._opened: dict[tuple[str, int], Any] = {}  # by stage and slot
         plain = [name for name in self.stages if name not in self.graphs]
         make = jax.jit(lambda: {name: empty_state(self._chain, name, self.plan[name]) for name in plain})
         self.states |= jax.block_until_ready(make())
@@ -85,6 +96,11 @@ class Device:
         if name in self.uploaders:
             for block in vector_blocks(spans, self._vector_widths[name]):
                 self._upload(name, block)
+        for progress, position, _ in spans if name in self.openers else ():
+            slot, opening, stage = progress.stream.slot, progress.input.opening, cast(WindowStage, self.stages[name])
+            if position == 0 and self._opened.get((name, slot)) != opening:
+                self._open(name, (stage.opening_inputs(opening), np.array([slot], np.int32)))
+                self._opened[name, slot] = opening
         is_outsize = isinstance(plan := self.plan[name], WholePlan) and len(batch.items) > plan.buckets[-1]
         if name in self.graphs and not is_outsize:
             return program.replay(self.graphs[name], batch, after=self.graphs.get(self._runs_after(name) or ""))
@@ -106,7 +122,10 @@ class Device:
         copies = [(copier, self.states[name].own, _NO_COPY) for name, copier in self.copiers.items()]
         steps = [(self.programs[name], self._state(name), x) for name in self.stages for x in self._empty_batches(name)]
         uploads = [(each, self.states[name].vectors, self._no_upload(name)) for name, each in self.uploaders.items()]
-        return copies + uploads + steps
+        opens = [
+            (each, self.states[name].own, x) for name, each in self.openers.items() for x in self._no_openings[name]
+        ]
+        return copies + uploads + opens + steps
 
     def warm_up(self) -> None:
         """Captures what can be captured and runs every compiled shape once. Nothing else may use the GPU meanwhile."""
@@ -122,6 +141,8 @@ class Device:
                 self.copy(name, Copy(0, 0))
             if name in self.uploaders:
                 self._upload(name, self._no_upload(name))
+            for inputs in self._no_openings.get(name, ()):
+                self._open(name, inputs)
             for shape in plan.shapes:
                 self.run(name, [], *shape).block_until_ready()
 
@@ -166,6 +187,13 @@ class Device:
             vectors, _ = self.uploaders[name](self.states[name].vectors, block)
             self.states[name] = self.states[name]._replace(vectors=vectors)
 
+    def _open(self, name: str, inputs: Any) -> None:
+        if name in self.graphs:
+            self.openers[name].replay(self._open_graphs[name], inputs)
+        else:
+            own, _ = self.openers[name](self.states[name].own, inputs)
+            self.states[name] = self.states[name]._replace(own=own)
+
     def _no_upload(self, name: str) -> Any:
         return np.zeros(1, np.int32), np.zeros((UPLOADED_ROWS, self._vector_widths[name]), np.float32)
 
@@ -176,7 +204,7 @@ class Device:
             edge._replace(via_host=True) if (edge.source in names) != (edge.target in names) else edge
             for edge in self._chain.edges
         ]
-        graphs, copy_graphs, upload_graphs = {}, {}, {}
+        graphs, copy_graphs, upload_graphs, open_graphs = {}, {}, {}, {}
         for name in reversed(names):
             # The loop leaves a generator's result unread for a round, and a transform's for two, with one to spare.
             generates = isinstance(self.stages[name], GeneratorStage)
@@ -194,11 +222,17 @@ class Device:
                     uploads = upload_graphs[name] = graphs[name].on_same_stream(results_kept=_UPLOADS_IN_FLIGHT)
                     vectors = self.uploaders[name].capture(uploads, self.states[name].vectors, self._no_upload(name))
                     self.states[name] = self.states[name]._replace(vectors=vectors)
+                if name in self.openers:
+                    open_graphs[name] = graphs[name].on_same_stream(results_kept=_UPLOADS_IN_FLIGHT)
+                    for inputs in self._no_openings[name]:
+                        own = self.openers[name].capture(open_graphs[name], self.states[name].own, inputs)
+                        self.states[name] = self.states[name]._replace(own=own)
             except CAPTURE_ERRORS as error:
                 logger.warning("The %s runs without CUDA graphs, much more slowly: %.300s", name, error)
                 self.edges = list(self._chain.edges)
                 return name
         self.graphs, self._copy_graphs, self._upload_graphs = graphs, copy_graphs, upload_graphs
+        self._open_graphs = open_graphs
         logger.info("Steps run as CUDA graphs: %s", ", ".join(names))
         return None
 

@@ -157,6 +157,7 @@ class Loop:
                 assert isinstance(given, TransformInput)
                 fits = given.items.shape[1:] == stage.item_shape and len(given.settings) == 4 * stage.num_settings
                 fits = fits and (given.noise is None or given.noise.shape[1:] == (stage.noise_width,))
+                fits = fits and (given.opening is not None) == (name in self.device.openers)
             else:
                 fits = given.items.shape[1:] == stage.item_shape
             if not fits:

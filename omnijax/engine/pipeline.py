@@ -127,6 +127,18 @@ class WindowStage(TransformStage):
     num_settings: int = 0
     noise_width: int = 0
 
+    def empty_openings(self) -> list[Any]:
+        """Returns inputs of `open` that change nothing, in each of their shapes. By default a stage has no openings."""
+        return []
+
+    def opening_inputs(self, opening: Any) -> Any:
+        """Returns the inputs of `open` for a request's `opening`, in the shape of one of `empty_openings`."""
+        raise NotImplementedError
+
+    def open(self, state: State, inputs: Any, slot: jax.Array) -> State:
+        """Readies a slot, int32 [1], before a stream's first window, unless it was last opened with the same."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def step(self, state: State, items: jax.Array, segments: Any) -> tuple[State, jax.Array]:
         """Transforms items [windows, past + chunk + ahead, ...], which `segments`, a `Windows`, describes.

@@ -6,7 +6,7 @@ What a generator draws in one step is called a frame, whatever it holds.
 import dataclasses
 import struct
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -80,6 +80,7 @@ class TransformInput:
     shared: int = 0  # how many of those other requests are likely to begin with too
     settings: bytes = b""  # for a stage that takes windows: four bytes for each
     noise: np.ndarray | None = None  # likewise: float32 [the first items, noise width]
+    opening: Any = None  # likewise, if it has openings: plain data that `==` compares
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

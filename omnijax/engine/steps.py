@@ -139,6 +139,11 @@ def window_step(stage: WindowStage, state: StageState, batch: WindowBatch) -> tu
     return state._replace(own=own), output
 
 
+def open_step(stage: WindowStage, own: State, inputs: tuple[Any, jax.Array]) -> tuple[State, jax.Array]:
+    """Readies a slot, which is given after the stage's inputs, for a stream's windows. Its output means nothing."""
+    return stage.open(own, *inputs), inputs[1] + 1
+
+
 def upload_step(stage: Stage, vectors: jax.Array, block: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
     """Stores a block of vectors, given after its first row as int32 [1]. Its output means nothing."""
     first, values = block

@@ -1,14 +1,24 @@
 """MiniCPM-o's vocoder: the authors' results, whole and streamed, alone and among other turns."""
 
+import dataclasses
+import queue
+
 import hypothesis
 import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from omnijax.engine.local import LocalEngine
+from omnijax.engine.pipeline import Pipeline
+from omnijax.engine.plan import WindowPlan
+from omnijax.engine.request import Chunk, Finished, Request
+from omnijax.errors import InputError
 from omnijax.families.minicpm_o.code_encoder import EncoderState, remembered
 from omnijax.families.minicpm_o.flow import find_places
+from omnijax.families.minicpm_o.vocoder import Utterance
 from omnijax.families.minicpm_o.vocoder_pool import Call, PoolSizes, Turn, VocoderPool
+from omnijax.families.minicpm_o.vocoder_stage import Opening, VocoderStage, WholeClips, vocoder_input
 from omnijax.families.minicpm_o.voice import Voice
 from tests.minicpm_o import CASES, CLOSE, EXPECTED, load_model, write_checkpoint
 
@@ -76,6 +86,62 @@ def test_units_of_a_conversation_sound_as_the_authors_do(pool):
         assert_sounds_alike(sounds.result()[0], EXPECTED[f"duplex.unit{number}.pcm"] / 32767)
         turn, heard = None if unit["end_of_turn"] else turn, heard + 1
     assert heard == 5
+
+
+def test_a_whole_utterance_is_the_authors(vocoder):
+    clips, codes = WholeClips(vocoder), EXPECTED["flow_whole.codes"]
+    np.testing.assert_allclose(clips.mel(codes, Opening(VOICE)), EXPECTED["flow_whole.mel"], **CLOSE)
+    assert_sounds_alike(clips(codes, vocoder_input(VOICE, 0)), EXPECTED["hift.wave"])
+    assert (
+        np.abs(
+            clips.mel(codes, vocoder_input(VOICE, 0, np.zeros((130, 80))).opening) - EXPECTED["flow_whole.mel"]
+        ).max()
+        > 0.1
+    )
+    assert clips(codes[:0], vocoder_input(VOICE, 0)).shape == (0,)
+    with pytest.raises(InputError, match=r"noise must be \[frames, 80\]"):
+        vocoder_input(VOICE, 0, np.zeros((4, 3)))
+
+
+def test_the_parts_of_a_whole_utterance_are_the_authors(vocoder):
+    @jax.jit
+    def parts(vocoder, utterance, mel, source, noise):
+        flow, zero, lengths = vocoder.flow, np.zeros(1, int), np.array([26])
+        given = vocoder.condition(utterance, utterance.length)[1]
+        places = find_places(zero, zero, zero, zero, zero + 144, 144, slot_rows=192, slots=1)
+        state = flow.empty_cache(1, 192), np.zeros((2, 2, 2, 2, 16), np.float32)
+        velocity = flow.velocities(given, places)(0, vocoder.table(utterance)[:, :144], *state)[0]
+        pitch = vocoder.hift.pitch(mel, lengths)
+        sounds = vocoder.hift.source(pitch, lengths, noise), vocoder.hift(mel, lengths, source)
+        return given[..., :80], velocity[:, :, -8:], pitch, *sounds
+
+    inputs = EXPECTED["flow_whole.mel"], EXPECTED["hift.source"], np.resize(EXPECTED["input.hift_noise"], 12480 * 9)
+    got = parts(vocoder, Utterance.of(VOICE, EXPECTED["flow_whole.codes"], 72), *(x[None] for x in inputs))
+    for value, name in zip(
+        got, ("flow_whole.mu", "flow_whole.velocity0", "hift.f0", "hift.source", "hift.wave"), strict=True
+    ):
+        tolerance = {"atol": 2e-3} if name in ("hift.f0", "hift.source") else CLOSE
+        np.testing.assert_allclose(value[0], EXPECTED[name], **tolerance, err_msg=name)
+
+
+def test_the_engine_streams_what_a_turn_would_without_its_silence(vocoder, pool):
+    stage = VocoderStage(vocoder, pcm16=False, voice_frames=128)
+    plan = WindowPlan(slots=1, buckets=(1,), max_chunk=25, overlap=stage.overlap, item_s=stage.item_s)
+    engine, rng = LocalEngine(Pipeline({"vocoder": stage}), {"vocoder": plan}), np.random.default_rng(0)
+    for voice, count in ((VOICE, 75), (VOICE, 1), (VOICE.cut(40), 51)):
+        codes, events = rng.integers(0, 6561, count, np.int32), queue.SimpleQueue()
+        given = dataclasses.replace(vocoder_input(voice, 0), is_open=True)
+        handle = engine.submit(Request(inputs={"vocoder": given}, outputs=("vocoder",)), events.put)
+        handle.append("vocoder", codes[:, None], last=True)
+        chunks = []
+        while isinstance(event := events.get(timeout=300), Chunk):
+            chunks.append(event.items.ravel())
+        assert isinstance(event, Finished), event
+
+        turn, silenced = pool.begin(voice, 0), [4218] * 3 + codes.tolist()
+        turn.waiting.extend(Call(silenced[x : x + 28], x + 25 >= count, x) for x in range(0, count, 25))
+        assert_sounds_alike(np.concatenate(chunks), pool.launch([turn]).result()[0][3 * 960 :])
+    engine.stop()
 
 
 def test_turns_share_a_voice_and_the_voice_idle_longest_gives_way(pool):

@@ -59,13 +59,13 @@ class Places(NamedTuple):
 
 
 def find_places(
-    *,
     slot: jax.Array,
     voice_slot: jax.Array,
     voice_frames: jax.Array,
     position: jax.Array,
     length: jax.Array,
     frames: int,
+    *,
     slot_rows: int,
     slots: int,
 ) -> Places:

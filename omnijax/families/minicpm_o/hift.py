@@ -10,11 +10,13 @@ import numpy as np
 from flax import nnx
 
 from omnijax.models.convolution import SnakeWeights
-from omnijax.models.layers import Init
+from omnijax.models.layers import Init, Linear, entries, entry
 from omnijax.pallas_kernels import ConvWeights, Leaky, Snake, convolve
+from omnijax.pallas_kernels.convolution import activate
 
 SAMPLE_RATE = 24000
-RATES, DILATIONS = (8, 5, 3), (1, 3, 5)
+RATES = 8, 5, 3
+DILATIONS = 1, 1, 3, 1, 5, 1  # of the convolutions of a residual block, which come in pairs
 FFT, HOP = 16, 4
 SPECTRUM = FFT + 2  # the real parts, and then the imaginary ones
 FRAME_SAMPLES = HOP * math.prod(RATES)
@@ -51,37 +53,52 @@ def source_stride(stage: int) -> int:
 class Conv(nnx.Module):
     """Convolves the first `lengths` steps of x [clips, steps, inputs], centred. The weight is [out, taps * in]."""
 
-    def __init__(
-        self, inputs: int, outputs: int, taps: int, init: Init, dilation: int = 1, snake: bool = False
-    ) -> None:
-        self.taps, self.dilation = taps, dilation
+    def __init__(self, inputs: int, outputs: int, taps: int, init: Init) -> None:
+        self.taps = taps
         self.weight, self.bias = init.matrix(outputs, taps * inputs), init.vector(outputs, 0.0)
-        self.snake = SnakeWeights(inputs, init) if snake else None
 
     def __call__(self, x: jax.Array, lengths: jax.Array, slope: float | None = None) -> jax.Array:
-        """Returns float32. Its own snake comes first, or else a leaky ReLU if there is a `slope`."""
+        """Returns float32. With a `slope`, a leaky ReLU comes first."""
+        matrix = self.weight[...].reshape(self.weight.shape[0], self.taps, -1)
         leaky = None if slope is None else Leaky(jnp.full(x.shape[2], slope))
-        weights = ConvWeights(
-            matrix=self.weight[...].reshape(self.weight.shape[0], self.taps, -1),
-            bias=self.bias[...],
-            before=leaky if self.snake is None else Snake(self.snake.frequency[...], self.snake.gain[...]),
-            dilation=self.dilation,
-            ahead=self.taps // 2 * self.dilation,
-        )
+        weights = ConvWeights(matrix=matrix, bias=self.bias[...], before=leaky, ahead=self.taps // 2)
         return convolve(x, weights, lengths=lengths, dtype=jnp.float32)
 
 
 class ResidualBlock(nnx.Module):
-    """Adds to its input the result of two convolutions, once for each dilation."""
+    """Adds to its input the result of a pair of convolutions, each after a snake, and does so three times.
+
+    All six are one loop with the dilation as data, which `convolve` does not take, so that they compile as one.
+    """
 
     def __init__(self, width: int, taps: int, init: Init) -> None:
-        self.first = nnx.List([Conv(width, width, taps, init, dilation, snake=True) for dilation in DILATIONS])
-        self.second = nnx.List([Conv(width, width, taps, init, snake=True) for _ in DILATIONS])
+        self.taps, stack = taps, init.stacked(len(DILATIONS))
+        self.snake, self.linear = SnakeWeights(width, stack), Linear(taps * width, width, stack, bias=True)
 
     def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
-        for first, second in zip(self.first, self.second, strict=True):
-            x += second(first(x, lengths), lengths)
-        return x
+        steps, reach = x.shape[1], self.taps // 2 * max(DILATIONS)
+        is_real = jnp.arange(steps)[:, None] < lengths[:, None, None]
+
+        def apply(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            (x, y), own, dilation = carry, entries(self, index), entry(jnp.asarray(DILATIONS), index)
+            y = activate(jnp.where(is_real, y, 0), Snake(own.snake.frequency[...], own.snake.gain[...]))
+            # Without the barrier XLA would compute the activation again for each tap.
+            y = jax.lax.optimization_barrier(
+                jnp.pad(y.astype(own.linear.weight.dtype), ((0, 0), (reach, reach), (0, 0)))
+            )
+            starts = (reach + (tap - self.taps // 2) * dilation for tap in range(self.taps))
+            y = own.linear(
+                jnp.concatenate(
+                    [
+                        jax.lax.dynamic_slice_in_dim(y, start, steps, 1, allow_negative_indices=False)
+                        for start in starts
+                    ],
+                    axis=-1,
+                )
+            )
+            return jnp.where(index % 2, x + y, x), jnp.where(index % 2, x + y, y)
+
+        return jax.lax.fori_loop(0, len(DILATIONS), apply, (x, x))[0]
 
 
 class Stage(nnx.Module):

@@ -4,13 +4,13 @@ A slot of the state holds a voice or a turn. A turn reads its voice's slot as lo
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from numpy.typing import ArrayLike
 
 from omnijax.families.minicpm_o.code_encoder import (
     AHEAD_CODES,
@@ -33,6 +33,7 @@ KEPT_FRAMES = 8
 KEPT_SAMPLES = KEPT_FRAMES * FRAME_SAMPLES
 CALL_FRAMES = CODE_FRAMES * CALL_CODES
 CALL_SAMPLES = KEPT_SAMPLES + CALL_FRAMES * FRAME_SAMPLES
+TURN_NOISE_FRAMES = EXTRA_FRAMES + CALL_FRAMES  # A turn reads no more of the table than these, after its voice's.
 NOISE_FRAMES = 8192  # A longer utterance reads the table again.
 
 _VOICE_BUCKETS = 64, 192, 320  # codes
@@ -73,6 +74,19 @@ class Utterance(NamedTuple):
     length: Any  # 0 for padding
     mel: Any  # [1, 2 * rows, bins]: the voice's, and then zeros
     speaker: Any
+    noise: Any  # [1, 2 * rows + TURN_NOISE_FRAMES, bins]: in place of the fixed table, wherever it is a number
+
+    @classmethod
+    def of(cls, voice: Voice, codes: np.ndarray | tuple[()], rows: int, noise: ArrayLike = ()) -> "Utterance":
+        """Returns a voice and the codes to be said in it, padded with silence to `rows` and those looked ahead at."""
+        joined, bins = np.concatenate([voice.codes, codes]), voice.mel.shape[1]
+        padded = np.pad(joined, (0, rows + AHEAD_CODES - len(joined)), constant_values=SILENCE)
+        mel = np.pad(voice.mel, ((0, CODE_FRAMES * rows - len(voice.mel)), (0, 0)))
+        table = np.full((len(mel) + TURN_NOISE_FRAMES, bins), np.nan)
+        given = np.reshape(noise, (-1, bins))[: len(table)]
+        table[: len(given)] = given
+        floats = (x.astype(np.float32)[None] for x in (mel, voice.speaker, table))
+        return cls(padded.astype(np.int32)[None], np.array([len(joined)], np.int32), *floats)
 
 
 class Sound(NamedTuple):
@@ -94,6 +108,7 @@ class Carried(NamedTuple):
     """Holds the small parts of the state, which a call reads from one slot and writes whole to its own."""
 
     speaker: jax.Array
+    noise: jax.Array
     encoder: EncoderState
     tails: jax.Array
     kept: Kept
@@ -127,21 +142,23 @@ class Vocoder(nnx.Module):
 
     def empty_state(self, slots: int, voice_frames: int) -> VocoderState:
         """Returns that many slots, each with room for a voice of `voice_frames`, or for a turn in such a voice."""
-        rows = max(voice_frames, EXTRA_FRAMES) + CALL_FRAMES
-        cache = self.flow.empty_cache(slots, rows + -rows % PAGE_ROWS)
+        cache = self.flow.empty_cache(slots, _slot_rows(voice_frames))
         return VocoderState(cache, self._empty_carried(slots, voice_frames + EXTRA_FRAMES))
+
+    def empty_voices(self, voice_frames: int) -> list[Utterance]:
+        """Returns a voice of no frames in each of `voice_buckets`, the largest first. Priming one changes nothing."""
+        nobody = Voice(np.zeros(0), np.zeros((0, self.config.flow.mel_dim)), np.zeros(self.config.speaker_width))
+        return [Utterance.of(nobody, (), rows) for rows in reversed(voice_buckets(voice_frames))]
 
     def prime(self, state: VocoderState, voice: Utterance, slot: jax.Array) -> VocoderState:
         """Fills a slot, int32 [1], with the state after a voice. Its codes must be followed by silence."""
         frames, zero = CODE_FRAMES * voice.length, jnp.zeros_like(slot)
         speaker, given, fresh = self.condition(voice, voice.length + AHEAD_CODES)
-        places = self._places(state, slot, zero, zero, zero, frames, given.shape[1])
-        noise, empty = (
-            self.flow_noise(zero, given.shape[1]),
-            self._empty_carried(1, state.carried.encoder.of_frames.shape[2]),
-        )
-        _, cache, tails = self.flow.solve(noise, given, state.cache, empty.tails, places)
-        carried = Carried(speaker, remembered(empty.encoder, fresh, zero, frames, frames), tails, empty.kept)
+        places = _places(state, slot, zero, zero, zero, frames, given.shape[1])
+        noise, empty = self.table(voice), self._empty_carried(1, state.carried.encoder.of_frames.shape[2])
+        _, cache, tails = self.flow.solve(noise[:, : given.shape[1]], given, state.cache, empty.tails, places)
+        encoder = remembered(empty.encoder, fresh, zero, frames, frames)
+        carried = Carried(speaker, _from(noise, frames, TURN_NOISE_FRAMES), encoder, tails, empty.kept)
         return VocoderState(cache, _stored(state.carried, carried, slot, frames))
 
     def step(self, state: VocoderState, calls: Calls) -> tuple[VocoderState, Sound]:
@@ -156,16 +173,13 @@ class Vocoder(nnx.Module):
             encoder = remembered(old.encoder, fresh, held, frames, calls.voice_frames)
         with jax.named_scope("flow"):
             given = _given(encoded, old.speaker, jnp.zeros_like(encoded))
-            places = self._places(
-                state, calls.slot, calls.voice_slot, calls.voice_frames, position, frames, CALL_FRAMES
-            )
-            mel, cache, tails = self.flow.solve(
-                self.flow_noise(held, CALL_FRAMES), given, state.cache, old.tails, places
-            )
+            places = _places(state, calls.slot, calls.voice_slot, calls.voice_frames, position, frames, CALL_FRAMES)
+            noise = _from(old.noise, held - calls.voice_frames, CALL_FRAMES)
+            mel, cache, tails = self.flow.solve(noise, given, state.cache, old.tails, places)
         with jax.named_scope("hift"):
             noise = self._source_noise(calls.seed, position, CALL_SAMPLES)
             samples, kept = self._continue_sound(mel, frames, is_first, old.kept, noise)
-        carried = _stored(state.carried, Carried(old.speaker, encoder, tails, kept), calls.slot, frames)
+        carried = _stored(state.carried, old._replace(encoder=encoder, tails=tails, kept=kept), calls.slot, frames)
         return VocoderState(cache, carried), Sound(samples, mel)
 
     def condition(self, utterance: Utterance, given: jax.Array) -> tuple[jax.Array, jax.Array, EncoderState]:
@@ -175,24 +189,24 @@ class Vocoder(nnx.Module):
         encoded, fresh = self.encoder(utterance.codes, given, utterance.length, empty, jnp.zeros_like(given))
         return speaker, _given(encoded, speaker, utterance.mel), fresh
 
-    def whole_mel(self, utterance: Utterance, noise: jax.Array) -> jax.Array:
-        """Returns the mel frames of a voice and its codes. `noise` takes the table's place wherever it is a number."""
-        rows, zero = noise.shape[1], jnp.zeros_like(utterance.length)
-        cache = self.flow.empty_cache(1, max(rows + -rows % PAGE_ROWS, 2 * PAGE_ROWS), remembers=False)
+    def whole_mel(self, utterance: Utterance) -> jax.Array:
+        """Returns the mel frames of a voice and its codes, which all attend to each other."""
+        rows, zero = utterance.mel.shape[1], jnp.zeros_like(utterance.length)
+        cache = self.flow.empty_cache(1, _slot_rows(rows), remembers=False)
         scratch = VocoderState(cache, self._empty_carried(1, 0))
-        places = self._places(scratch, zero, zero, zero, zero, CODE_FRAMES * utterance.length, rows)
-        noise = jnp.where(jnp.isnan(noise), self.flow_noise(zero, rows), noise)
+        places = _places(scratch, zero, zero, zero, zero, CODE_FRAMES * utterance.length, rows)
         given = self.condition(utterance, utterance.length)[1]
-        return self.flow.solve(noise, given, cache, scratch.carried.tails, places)[0]
+        return self.flow.solve(self.table(utterance)[:, :rows], given, cache, scratch.carried.tails, places)[0]
 
     def whole_sound(self, mel: jax.Array, lengths: jax.Array, seed: jax.Array) -> jax.Array:
         """Returns the samples of mel [clips, frames, bins], whose first `lengths` frames are real."""
         noise = self._source_noise(seed, jnp.zeros_like(seed), mel.shape[1] * FRAME_SAMPLES)
         return self.hift(mel, lengths, self.hift.source(self.hift.pitch(mel, lengths), lengths, noise))
 
-    def flow_noise(self, first: jax.Array, frames: int) -> jax.Array:
-        """Returns that many rows of the fixed table, from each of `first` on."""
-        return self.noise[...][(first[:, None] + jnp.arange(frames)) % NOISE_FRAMES]
+    def table(self, utterance: Utterance) -> jax.Array:
+        """Returns the utterance's noise, completed from the fixed table."""
+        fixed = self.noise[...][jnp.arange(utterance.noise.shape[1]) % NOISE_FRAMES]
+        return jnp.where(jnp.isnan(utterance.noise), fixed, utterance.noise)
 
     def _source_noise(self, seed: jax.Array, position: jax.Array, samples: int) -> jax.Array:
         size = samples * self.config.hift.harmonics
@@ -220,30 +234,8 @@ class Vocoder(nnx.Module):
     def _empty_carried(self, slots: int, frames: int) -> Carried:
         bins, samples = self.config.flow.mel_dim, (slots, KEPT_SAMPLES)
         kept = Kept(jnp.zeros((slots, KEPT_FRAMES, bins)), jnp.zeros(samples), jnp.zeros(samples))
-        encoder = self.encoder.empty_state(slots, frames)
-        return Carried(jnp.zeros((slots, bins)), encoder, self.flow.empty_tails(slots), kept)
-
-    @staticmethod
-    def _places(
-        state: VocoderState,
-        slot: jax.Array,
-        voice_slot: jax.Array,
-        voice_frames: jax.Array,
-        position: jax.Array,
-        length: jax.Array,
-        frames: int,
-    ) -> Places:
-        slots = len(state.carried.speaker)
-        return find_places(
-            slot=slot,
-            voice_slot=voice_slot,
-            voice_frames=voice_frames,
-            position=position,
-            length=length,
-            frames=frames,
-            slot_rows=state.cache.shape[1] * PAGE_ROWS // (BRANCHES * slots),
-            slots=slots,
-        )
+        noise, encoder = jnp.zeros((slots, TURN_NOISE_FRAMES, bins)), self.encoder.empty_state(slots, frames)
+        return Carried(jnp.zeros((slots, bins)), noise, encoder, self.flow.empty_tails(slots), kept)
 
 
 def voice_buckets(voice_frames: int) -> tuple[int, ...]:
@@ -252,12 +244,19 @@ def voice_buckets(voice_frames: int) -> tuple[int, ...]:
     return *(codes for codes in _VOICE_BUCKETS if codes < most), most
 
 
-def utterance_of(voice: Voice, codes: Sequence[int] | np.ndarray, rows: int) -> Utterance:
-    """Returns a voice and the codes to be said in it, padded with silence to `rows` and the codes looked ahead at."""
-    joined = np.concatenate([voice.codes, codes])
-    padded = np.pad(joined, (0, rows + AHEAD_CODES - len(joined)), constant_values=SILENCE).astype(np.int32)
-    mel = np.pad(voice.mel, ((0, CODE_FRAMES * rows - len(voice.mel)), (0, 0))).astype(np.float32)
-    return Utterance(padded[None], np.array([len(joined)], np.int32), mel[None], voice.speaker.astype(np.float32)[None])
+def short_seed(seed: int) -> int:
+    """Folds a seed of 64 bits into what `Calls` holds."""
+    return (seed ^ seed >> 32) & 0x7FFFFFFF
+
+
+def _slot_rows(voice_frames: int) -> int:
+    rows = max(voice_frames, EXTRA_FRAMES) + CALL_FRAMES
+    return rows + -rows % PAGE_ROWS
+
+
+def _places(state: VocoderState, *call: Any) -> Places:
+    slots = len(state.carried.speaker)
+    return find_places(*call, slot_rows=state.cache.shape[1] * PAGE_ROWS // (BRANCHES * slots), slots=slots)
 
 
 def _given(encoded: jax.Array, speaker: jax.Array, mel: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ from omnijax.families.minicpm_o.vocoder import (
     Utterance,
     Vocoder,
     VocoderState,
-    utterance_of,
+    short_seed,
     voice_buckets,
 )
 from omnijax.families.minicpm_o.voice import MAX_VOICE_FRAMES, Voice
@@ -69,7 +69,7 @@ class Turn:
 
     def __init__(self, slot: int, voice_slot: int, voice_frames: int, seed: int, *, pad: bool = False) -> None:
         self.slot, self.voice_slot, self.voice_frames, self.pad = slot, voice_slot, voice_frames, pad
-        self.seed = (seed ^ seed >> 32) & 0x7FFFFFFF
+        self.seed = short_seed(seed)
         self.waiting: collections.deque[Call] = collections.deque()
         self._codes, self._position, self._least = [SILENCE] * AHEAD_CODES, 0, _LEAST_FIRST_CODES
 
@@ -188,7 +188,7 @@ class VocoderPool:
                 return None
             used = voice.cut(self.sizes.voice_frames)
             rows = bucket_for(len(used.codes), voice_buckets(self.sizes.voice_frames))
-            self._run(self.primer, (utterance_of(used, (), rows), np.array([slot], np.int32)))
+            self._run(self.primer, (Utterance.of(used, (), rows), np.array([slot], np.int32)))
             self._voices[voice.key], self.num_primed = slot, self.num_primed + 1
         self._voices.move_to_end(voice.key)
         return self._voices[voice.key]
@@ -244,10 +244,8 @@ class VocoderPool:
 
     def _empty_calls(self) -> list[tuple[Program, Any]]:
         """Returns each of the programs with inputs that change nothing, once for each shape."""
-        config = self._vocoder.config
-        nobody = Voice(np.zeros(0), np.zeros((0, config.flow.mel_dim)), np.zeros(config.speaker_width))
         steps = [(self.stepper, _batch([], size)) for size in reversed(self.sizes.buckets)]
-        voices = (utterance_of(nobody, (), rows) for rows in reversed(voice_buckets(self.sizes.voice_frames)))
+        voices = self._vocoder.empty_voices(self.sizes.voice_frames)
         return steps + [(self.primer, (voice, np.zeros(1, np.int32))) for voice in voices]
 
     def _capture(self) -> None:

@@ -250,12 +250,17 @@ def _hift_rules(c: HiftConfig) -> Rules:
         rules[f"{path}.bias"] = tensor(f"{HIFT}{name}.bias", shape[0])
 
     def block(path: str, name: str, width: int, taps: int) -> None:
-        for number, half in enumerate(("first", "second"), 1):
-            for unit in range(len(hift.DILATIONS)):
-                target, alpha = f"{path}.{half}.{unit}", {f"{HIFT}{name}.activations{number}.{unit}.alpha": (width,)}
-                conv(target, f"{name}.convs{number}.{unit}", width, width, taps)
-                rules[f"{target}.snake.frequency"] = Part(alpha)
-                rules[f"{target}.snake.gain"] = Part(alpha, lambda x: 1 / (x.astype(np.float32) + 1e-9))
+        def unit(index: int) -> dict[str, Part]:
+            suffix = f"{index % 2 + 1}.{index // 2}"
+            alpha = {f"{HIFT}{name}.activations{suffix}.alpha": (width,)}
+            return {
+                "snake.frequency": Part(alpha),
+                "snake.gain": Part(alpha, lambda x: 1 / (x.astype(np.float32) + 1e-9)),
+                "linear.weight": normed(f"{name}.convs{suffix}", (width, width, taps), taps_side_by_side),
+                "linear.bias": tensor(f"{HIFT}{name}.convs{suffix}.bias", width),
+            }
+
+        rules.update(stacked(path, map(unit, range(len(hift.DILATIONS)))))
 
     for index in range(hift.PITCH_LAYERS):
         inputs = c.pitch_width if index else c.mel_dim

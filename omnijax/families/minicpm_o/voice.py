@@ -52,6 +52,12 @@ class Voice:
         """Returns a digest of the contents."""
         return hashlib.sha256(b"".join(x.tobytes() for x in (self.codes, self.mel, self.speaker))).digest()
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Voice) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     def cut(self, frames: int) -> "Voice":
         """Returns the voice with at most that many mel frames."""
         codes = self.codes[: frames // 2]
