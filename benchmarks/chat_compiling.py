@@ -23,6 +23,7 @@ from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.plan import Plan, make_plan
 from omnijax.engine.steps import StageState, empty_state, step_of
 from omnijax.families.random_models import random_chat
+from omnijax.families.registry import with_side_parts
 
 CARD_BYTES = 76_000_000_000
 
@@ -32,7 +33,7 @@ def abstract_pipeline(
 ) -> tuple[Pipeline, Plan]:
     """Returns a published model's stages with shapes for weights, and a server's plan for them."""
     with tempfile.TemporaryDirectory() as folder:
-        table: NameTable = random_chat(name, Path(folder))[1]
+        table: NameTable = with_side_parts(*random_chat(name, Path(folder)))[1]
     table = int8_table(table, table.abstract("bfloat16").int8_paths) if int8 else table
     plan = make_plan(table.abstract("bfloat16").pipeline(True), CARD_BYTES, max_streams=256, gpu=True)
     return placed(table.abstract("bfloat16")).pipeline(True), plan

@@ -52,7 +52,7 @@ class StageSampling(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
-    temperature: float | None = Field(None, ge=0, le=2, description="By default 0 for the text, which is greedy")
+    temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy. By default the model's")
     top_k: int | None = None
     top_p: float | None = None
     repetition_penalty: float | None = None
@@ -73,6 +73,7 @@ class MediaSettings(pydantic.BaseModel):
     fps: float | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
+    max_slice_nums: int | None = Field(None, description="The most slices of an image, for MiniCPM-o")
 
 
 class ChatRequest(StageSampling):
@@ -130,6 +131,7 @@ class ChatRequest(StageSampling):
             ("max_tokens", "max_completion_tokens", self.max_completion_tokens),
             ("min_tokens", "ignore_eos", 2**30 if self.ignore_eos or thinker.ignore_eos else None),
             *((name, f"mm_processor_kwargs.{name}", media and getattr(media, name)) for name in _MEDIA),
+            ("max_slices", "mm_processor_kwargs.max_slice_nums", media and media.max_slice_nums),
             ("voice", "speaker", self.speaker),
             ("voice", "voice", self.voice),
             ("voice", "audio.voice", self.audio and self.audio.voice),

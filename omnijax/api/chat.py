@@ -85,7 +85,15 @@ class Chat:
         self.turns, self.voices, self.sample_rate = TurnMaker(prompts, engine), prompts.voices, prompts.sample_rate
         self.transcriber, self._has_warned = transcriber, False
         self.conversations = prompts.duplex and Conversations(prompts.duplex, engine)
-        self.store = VoiceStore()  # for a model that speaks in the voice of a clip
+
+    @property
+    def store(self) -> VoiceStore:
+        """Returns the stored voices, which a model that clones voices takes by name. It may be assigned."""
+        return self.turns.store
+
+    @store.setter
+    def store(self, store: VoiceStore) -> None:
+        self.turns.store = store
 
     def reply(
         self,
@@ -103,7 +111,7 @@ class Chat:
         Args:
             messages: OpenAI's messages, or a text as the user's only one. docs/chat.md lists the parts.
             speak: Whether to answer in speech too. By default a model does if it can.
-            voice: One of `voices`, in any case. By default the first.
+            voice: One of `voices`, in any case, or for MiniCPM-o a stored voice. By default the first.
             greedy: Takes the likeliest token and code everywhere.
             seed: Fixes the text, the codes and the noise. It is random by default.
             max_tokens: Cuts the text off after this many tokens.

@@ -11,6 +11,7 @@ from omnijax.chat.messages import MediaPart, Message
 from omnijax.chat.options import ChatOptions
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.duplex.conversation import DuplexPrompts
+from omnijax.engine.client import EngineClient
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.request import GeneratorInput, Mark, TransformInput
 from omnijax.text.tokenizer import Tokenizer
@@ -76,11 +77,17 @@ class ChatPrompts(abc.ABC):
     defaults: ChatOptions
     served_pixels: int  # the most that a server lets a picture keep, so that its encoder has been compiled
     duplex: DuplexPrompts | None = None  # if the model also converses in full duplex
+    clones_voices: bool = False  # whether a stored voice may be named. The vocoder's input is then `cloning_input`.
     talks_afterwards: bool = False
     """Says that the talker starts once the text is whole, in a request of its own, from `talker_input`.
 
     The thinker's frames then begin with their tokens, and the one that ends the reply is among them.
     """
+
+    def for_speech(self, messages: list[Message], stored: bytes | None, options: ChatOptions) -> list[Message]:
+        """Returns a conversation with what the options add to it for speech. `stored` is the named voice's clip."""
+        lacks_system = options.speech_system and not any(each.role == "system" for each in messages)
+        return [Message("system", [self.speech_system]), *messages] if lacks_system else messages
 
     @abc.abstractmethod
     def open_media(self, part: MediaPart, options: ChatOptions) -> Sequence[Medium]:
@@ -99,6 +106,12 @@ class ChatPrompts(abc.ABC):
         self, prompt: Prompt, vectors: np.ndarray | None, options: ChatOptions
     ) -> dict[str, GeneratorInput | TransformInput]:
         """Returns the thinker's input, and for speech the talker's and the vocoder's. Every option has a value."""
+
+    def cloning_input(
+        self, prompt: Prompt, stored: bytes | None, options: ChatOptions, engine: EngineClient
+    ) -> TransformInput:
+        """With `clones_voices`, returns the vocoder's input, after having the engine prepare a voice that is new."""
+        raise NotImplementedError
 
     def talker_input(self, frames: np.ndarray, count: int, options: ChatOptions) -> GeneratorInput | None:
         """With `talks_afterwards`, returns the input for the first `count` tokens, or None if none is to be spoken."""

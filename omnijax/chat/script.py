@@ -88,13 +88,13 @@ class ChatScript(Script):
         prompts, turn, text = self._prompts, self._turn, self._text
         if self._written:
             return Emit(self._outcome(self._written._replace(results={**self._written.results, **finished.results})))
-        if prompts.talks_afterwards and turn.options.speak:
-            count = min(text.num_certain, len(text.tokens) - self._has_end_token())
-            if talker := prompts.talker_input(finished.results[THINKER].frames, count, turn.options):
-                self._written, others = finished, {k: v for k, v in turn.request.inputs.items() if k != THINKER}
-                order: Any = {"follows": True, "gives_way": not turn.request.streamed}
-                return Submit(dataclasses.replace(turn.request, inputs={TALKER: talker, **others}, **order))
-        return Emit(self._outcome(finished))
+        frames, is_to_speak = finished.results[THINKER].frames, prompts.talks_afterwards and turn.options.speak
+        if not (is_to_speak and (talker := prompts.talker_input(frames, text.num_certain, turn.options))):
+            return Emit(self._outcome(finished))
+        self._written = finished
+        inputs = {TALKER: talker} | {name: given for name, given in turn.request.inputs.items() if name != THINKER}
+        order: Any = {"follows": True, "gives_way": not turn.request.streamed}
+        return Submit(dataclasses.replace(turn.request, inputs=inputs, **order))
 
     def _has_end_token(self) -> bool:
         """Tells whether the token that ends a reply has come as a frame."""

@@ -15,7 +15,7 @@ from omnijax.engine.client import EngineClient
 from omnijax.engine.request import Request
 from omnijax.errors import ContextError, InputError
 from omnijax.options import described
-from omnijax.voices.store import OPENAI_VOICES
+from omnijax.voices.store import OPENAI_VOICES, VoiceStore
 
 
 class Turn(NamedTuple):
@@ -34,6 +34,7 @@ class TurnMaker:
 
     def __init__(self, prompts: ChatPrompts, engine: EngineClient) -> None:
         self.prompts, self._engine, self.vectors = prompts, engine, MediaVectors()
+        self.store = VoiceStore()
 
     def options(self, given: Mapping[str, Any]) -> ChatOptions:
         """Checks a request's options, and gives every one a value."""
@@ -54,14 +55,17 @@ class TurnMaker:
     ) -> Turn:
         """Makes a turn, which blocks while media are read and encoded. Setting `abandoned` cuts that short."""
         conversation = read_messages(messages)
+        stored = self._stored_clip(options.voice) if options.speak else None
+        conversation = self.prompts.for_speech(conversation, stored, options) if options.speak else conversation
         has_system = any(each.role == "system" for each in conversation)
-        if options.speak and options.speech_system and not has_system:
-            conversation, has_system = [Message("system", [self.prompts.speech_system]), *conversation], True
         prompt = self.prompts.prompt(conversation, self._open_media(conversation, options, fetch), options)
         room = self._checked_room(len(prompt.rows), "messages")
-        limits: Any = {name: min(getattr(options, name), room) for name in ("max_tokens", "min_tokens", "max_codes")}
+        limited = "max_tokens", "min_tokens", *["max_codes"] * (not self.prompts.talks_afterwards)
+        limits: Any = {name: min(getattr(options, name), room) for name in limited}
         options, engine = dataclasses.replace(options, **limits), self._engine.choose(prompt.topic)
         inputs = self.prompts.inputs(prompt, self.vectors.of(prompt.runs, engine, abandoned), options)
+        if options.speak and self.prompts.clones_voices:
+            inputs[VOCODER] = self.prompts.cloning_input(prompt, stored, options, engine)
         if TALKER in inputs and (options.stop or options.stop_token_ids):
             inputs[TALKER] = dataclasses.replace(inputs[TALKER], is_open=True)
         media_tokens = collections.Counter[str]()
@@ -76,9 +80,19 @@ class TurnMaker:
             return known
         if folded in ("", "default"):
             return voices[0]
+        if self.prompts.clones_voices and (stored := self.store.get(name)):
+            return stored.name
         if folded in OPENAI_VOICES:
             return voices[OPENAI_VOICES.index(folded) % len(voices)]
-        raise InputError(f"there is no voice {described(name)}; the voices are {', '.join(voices)}", "voice")
+        others = " and those that are stored (`omnijax voices list`)" * self.prompts.clones_voices
+        raise InputError(f"there is no voice {described(name)}; the voices are {', '.join(voices)}{others}", "voice")
+
+    def _stored_clip(self, name: str) -> bytes | None:
+        if name in self.prompts.voices:
+            return None
+        if (stored := self.store.read(name)) is None:
+            raise InputError(f"the voice {described(name)} has just been deleted", "voice")
+        return stored[1]
 
     def _open_media(self, messages: list[Message], options: ChatOptions, fetch: Fetch) -> dict[str, Sequence[Medium]]:
         media, rows = {}, 0

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from omnijax.cli.flags import Dtype
+from omnijax.cli.flags import Dtype, VoicesDir
 from omnijax.cli.support import check_paths, unwind_on_signals, wait_until_idle
 from omnijax.errors import ContextError, InputError
 
@@ -32,7 +32,8 @@ def chat(
     text: Annotated[str | None, typer.Argument(help="The message. Without one, it reads standard input.")] = None,
     *,
     model: Annotated[
-        str, typer.Option("--model", "-m", help="A hub id, a folder, or an alias: qwen-omni-3b, qwen-omni-7b.")
+        str,
+        typer.Option("--model", "-m", help="A hub id, a folder, or an alias: qwen-omni-3b, qwen-omni-7b, minicpm-o."),
     ],
     audio: Annotated[
         list[Path] | None, typer.Option(help="A clip to send before the text. It may be repeated.")
@@ -43,13 +44,18 @@ def chat(
         Path | None, typer.Option("--output", "-o", help="An audio file for the spoken reply. Later ones are numbered.")
     ] = None,
     play: Annotated[bool, typer.Option("--play", help="Plays the spoken reply as it is made.")] = False,
-    voice: Annotated[str | None, typer.Option(help="One of the model's voices, such as Chelsie or Ethan.")] = None,
+    voice: Annotated[
+        str | None, typer.Option(help="One of the model's, such as Chelsie; for MiniCPM-o a stored voice.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="In place of the system message that speech needs.")] = None,
     use_audio_in_video: Annotated[bool, typer.Option("--use-audio-in-video", help="Listens to videos too.")] = False,
     greedy: Annotated[bool, typer.Option("--greedy", help="Takes the likeliest token and code everywhere.")] = False,
     seed: Annotated[int | None, typer.Option(help="Makes the reply repeatable.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="Cuts the text off. By default 1024.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Of the text. By default 0, which is greedy.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Cuts the text off. By default the model's limit.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Of the text; 0 is greedy. By default the model's.")] = None,
+    voices_dir: VoicesDir = None,
     dtype: Dtype = None,
     quantize: Annotated[str | None, typer.Option(help="int8: 8-bit weights, which need less memory.")] = None,
 ) -> None:
@@ -74,8 +80,10 @@ def chat(
     parts += [] if is_live else _text_parts(text, may_be_empty=bool(parts))
 
     from omnijax.api.chat_loading import load_chat
+    from omnijax.voices.store import VoiceStore
 
     talk = _Conversation(load_chat(model, dtype, quantize, max_streams=1), system, options, player)
+    talk.chat.store = VoiceStore(voices_dir)
     talk.chat.turns.options(options)
     logger.info(_HELP if is_live else "Answering. The first run compiles, and later ones are quicker")
     unwind_on_signals()

@@ -15,12 +15,15 @@ from omnijax.engine.plan import Plan, TransformPlan, context_rows
 from omnijax.engine.request import Request, Sink
 from omnijax.models.interfaces import CodecFormat
 
+_COUNTS_OF_REQUESTS = "requests", "running", "background_running", "background_waiting"
+
 
 class LocalEngine(EngineClient):
     """Gives each chain of a pipeline a loop of its own, so that chains which share nothing never wait for each other.
 
-    The load, the queue's limits and the pace are those of the first chain. With `graphs`, `warm_up` captures the
-    steps as CUDA graphs, and nothing else in the process may use the GPU while it does.
+    The load and the queue's limits are those of the first chain. Where a later one makes the sound, requests go on to
+    it, so its own count too and it sets the pace. With `graphs`, `warm_up` captures the steps as CUDA graphs, and
+    nothing else in the process may use the GPU while it does.
     """
 
     def __init__(
@@ -29,8 +32,9 @@ class LocalEngine(EngineClient):
         self.info, self._graphs = EngineInfo(audio, context_rows(plan)), graphs
         self._changing_weights = threading.Lock()
         self.loops = [Loop(Device(chain, plan, graphs=graphs)) for chain in pipeline.chains()]
-        for scheduler in (loop.scheduler for loop in self.loops[1:]):  # They have few slots, and short jobs need some.
-            scheduler.waiting.reserved_slots = scheduler.slots // 2
+        self._paced = next(filter(_makes_sound, self.loops), self.loops[0])
+        for loop in self.loops[1:]:  # Those on the side have few slots, and short jobs need some.
+            loop.scheduler.waiting.reserved_slots = 0 if loop is self._paced else loop.scheduler.slots // 2
 
     def take_over(self, other: "LocalEngine") -> None:
         """Runs another model's chains after its own, so that one client reaches both. No stage's name may recur."""
@@ -38,11 +42,16 @@ class LocalEngine(EngineClient):
 
     @property
     def makes_sound(self) -> bool:
-        """Tells whether the first chain's output is played, so that it has a pace to keep."""
-        return any(isinstance(plan, TransformPlan) and plan.item_s for plan in self.loops[0].device.plan.values())
+        """Tells whether a chain's output is played, so that it has a pace to keep."""
+        return _makes_sound(self._paced)
 
     def load(self) -> Load:
         load = self.loops[0].load()
+        if self._paced is not self.loops[0]:
+            later = self._paced.load()
+            sums = {name: getattr(load, name) + getattr(later, name) for name in _COUNTS_OF_REQUESTS}
+            load = load._replace(**sums, capacity=min(load.capacity, later.capacity))
+            load = load._replace(running=min(load.running, load.slots))
         return load._replace(lost_devices=1) if any(loop.load().lost_devices for loop in self.loops[1:]) else load
 
     def submit(self, request: Request, sink: Sink) -> Handle:
@@ -79,13 +88,17 @@ class LocalEngine(EngineClient):
 
     def reserve_for_listeners(self) -> None:
         """Keeps some slots free of background work, so that a listener who comes can start at once."""
-        scheduler = self.loops[0].scheduler
-        scheduler.waiting.reserved_slots = -(-scheduler.slots // BACKGROUND_SHARE)
+        for scheduler in (self.loops[0].scheduler, self._paced.scheduler):
+            scheduler.waiting.reserved_slots = -(-scheduler.slots // BACKGROUND_SHARE)
 
     def admit_by_pace(self) -> None:
         """Times the device, and from then on admits only the streams that it can keep ahead of their players."""
-        self.loops[0].scheduler.pace = self.loops[0].device.measure_pace()
+        self._paced.scheduler.pace = self._paced.device.measure_pace()
 
     def program_texts(self) -> list[str]:
         """Returns the optimised HLO of everything that has been compiled so far."""
         return [text for loop in self.loops for program in loop.device.programs.values() for text in program.texts()]
+
+
+def _makes_sound(loop: Loop) -> bool:
+    return any(isinstance(plan, TransformPlan) and plan.item_s for plan in loop.device.plan.values())

@@ -28,6 +28,7 @@ from omnijax.pallas_kernels.blocks import block_attention
 HEARING = "hearing"
 
 _SHORT_PIECE_VECTORS = 80
+_WHISPER_DEFAULTS = {"num_mel_bins": 80, "max_source_positions": 1500}  # transformers may leave these out of a config.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -161,7 +162,8 @@ class Hearing(TransformStage):
 
 def hearing_config(settings: ConfigFile) -> HearingConfig:
     """Reads the encoder's sizes from config.json."""
-    encoder = audio_encoder_config(settings.section("audio_config"))
+    section = settings.section("audio_config")
+    encoder = audio_encoder_config(ConfigFile({**_WHISPER_DEFAULTS, **section.values}, section.where))
     rows_per_s = encoder.mel.sample_rate // encoder.row_samples
     block_rows = int(settings.number("audio_chunk_length", default=1) * rows_per_s)
     config = HearingConfig(

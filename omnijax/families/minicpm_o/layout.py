@@ -45,9 +45,10 @@ class TurnLayout(Layout):
 
     def _add_image(self, image: Seen) -> None:
         tokens, size = self._tokens, image.config.queries
-        self.add_controls(tokens.number_start)
-        self.add_text(str(self._num_images))
-        self.add_controls(tokens.number_end)
+        if self._reader.slicing.numbers_images:
+            self.add_controls(tokens.number_start)
+            self.add_text(str(self._num_images))
+            self.add_controls(tokens.number_end)
         self._num_images += 1
         self._enclose(Run(image, slice(0, size), "image"), tokens.image_start, tokens.image_end)
         for index in range(image.cut.pieces - 1):

@@ -4,16 +4,22 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from omnijax.chat.model import TALKER, THINKER, ChatModel, DecodeClip
+from omnijax.chat.model import TALKER, THINKER, VOCODER, ChatModel, DecodeClip
 from omnijax.convert.checkpoint import Checkpoint
-from omnijax.engine.pipeline import Pipeline, Stage
+from omnijax.engine.pipeline import Edge, Pipeline, Stage
 from omnijax.families.minicpm_o.hearing import HEARING, Hearing, HearingConfig
 from omnijax.families.minicpm_o.prompts import MiniCpmPrompts
 from omnijax.families.minicpm_o.talker import Talker, TalkerConfig
 from omnijax.families.minicpm_o.thinker import Thinker, ThinkerConfig
 from omnijax.families.minicpm_o.turn_stages import TalkerStage, ThinkerStage
 from omnijax.families.minicpm_o.vision import VISION, Vision, VisionConfig
+from omnijax.families.minicpm_o.vocoder import Vocoder
+from omnijax.families.minicpm_o.vocoder_stage import VocoderStage, WholeClips
+from omnijax.families.minicpm_o.voice import VOICE
+from omnijax.families.minicpm_o.voice_encoder import VoiceEncoder
 from omnijax.models.layers import Init
+
+_WAITING_CHUNKS = 4  # The talker pauses this far ahead of the vocoder.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +41,8 @@ class MiniCpmModel(ChatModel):
     talker: Talker
     hearing: Hearing
     vision: Vision
+    vocoder: Vocoder
+    voice_encoder: VoiceEncoder
 
     def __init__(self, config: MiniCpmConfig, parts: Mapping[str, Any], init: Init) -> None:
         self.config = config
@@ -49,12 +57,15 @@ class MiniCpmModel(ChatModel):
     def pipeline(self, pcm16: bool) -> Pipeline:
         talker = self.talker if self.config.talker else None
         stages: dict[str, Stage] = {THINKER: ThinkerStage(self.thinker, talker)}
-        if talker:
-            stages[TALKER] = TalkerStage(talker)
-        return Pipeline(stages | {HEARING: self.hearing, VISION: self.vision})
+        encoders: dict[str, Stage] = {HEARING: self.hearing, VISION: self.vision}
+        if not talker:
+            return Pipeline(stages | encoders)
+        vocoder = VocoderStage(self.vocoder, pcm16=pcm16)
+        stages |= {TALKER: TalkerStage(talker), VOCODER: vocoder, **encoders, VOICE: self.voice_encoder}
+        return Pipeline(stages, [Edge(TALKER, VOCODER, _WAITING_CHUNKS * vocoder.chunking.most, via_host=True)])
 
     def prompts(self, files: Checkpoint, context_rows: int) -> MiniCpmPrompts:
         return MiniCpmPrompts(self.config, files, context_rows)
 
     def clip_decoder(self) -> DecodeClip:
-        raise NotImplementedError
+        return WholeClips(self.vocoder)

@@ -9,13 +9,17 @@ from omnijax.chat.messages import MediaPart, Message
 from omnijax.chat.model import THINKER, ChatPrompts, Medium, Prompt
 from omnijax.chat.options import ChatOptions
 from omnijax.convert.checkpoint import Checkpoint
+from omnijax.engine.client import EngineClient
 from omnijax.engine.request import GeneratorInput, TransformInput
 from omnijax.families.minicpm_o.hearing import HEARING
 from omnijax.families.minicpm_o.layout import TurnLayout
-from omnijax.families.minicpm_o.media import MediaReader
+from omnijax.families.minicpm_o.media import Heard, MediaReader
 from omnijax.families.minicpm_o.slicing import Slicing
 from omnijax.families.minicpm_o.tokens import Tokens
 from omnijax.families.minicpm_o.turn_stages import talker_rows
+from omnijax.families.minicpm_o.vocoder_stage import vocoder_input
+from omnijax.families.minicpm_o.voice_features import SPEAKING_RATE
+from omnijax.families.minicpm_o.voices import Voices
 from omnijax.media.videos import sound_track
 from omnijax.text.tokenizer import Tokenizer
 
@@ -43,7 +47,7 @@ class MiniCpmPrompts(ChatPrompts):
         talker_repetition_penalty=1.05,
         fps=1,
     )
-    talks_afterwards = True
+    clones_voices = talks_afterwards = True
 
     def __init__(self, config: "MiniCpmConfig", files: Checkpoint, context_rows: int) -> None:
         self._config, self._context_rows = config, min(context_rows, config.thinker.max_rows)
@@ -52,7 +56,12 @@ class MiniCpmPrompts(ChatPrompts):
         self.end_token, self.other_end_tokens = self.tokens.message_end, (self.tokens.end_of_text,)
         self.reader = MediaReader(config.hearing, config.vision, slicing)
         self.served_pixels = slicing.max_slices * slicing.resolution**2
-        self.voices, self.sample_rate = (), 0
+        self.voices, self.sample_rate = (("default",), SPEAKING_RATE) if config.talker else ((), 0)
+        self.cloning = Voices(files)
+
+    def for_speech(self, messages: list[Message], stored: bytes | None, options: ChatOptions) -> list[Message]:
+        is_wanted = stored or options.speech_system
+        return self.cloning.introduced(messages, stored, self.speech_system) if is_wanted else messages
 
     def open_media(self, part: MediaPart, options: ChatOptions) -> Sequence[Medium]:
         reader = self.reader
@@ -98,14 +107,18 @@ class MiniCpmPrompts(ChatPrompts):
         )
         return {THINKER: thinker}
 
+    def cloning_input(
+        self, prompt: Prompt, stored: bytes | None, options: ChatOptions, engine: EngineClient
+    ) -> TransformInput:
+        first = next((run.medium for run in prompt.runs if isinstance(run.medium, Heard)), None)
+        return vocoder_input(self.cloning.of_reply(stored, first, engine), options.seed, options.noise)
+
     def talker_input(self, frames: np.ndarray, count: int, options: ChatOptions) -> GeneratorInput | None:
-        config, tokens = self._config.talker, frames[:count, 0].tolist()
+        config, spoken = self._config.talker, self.spoken(frames[:count, 0].tolist())
         assert config
-        start = max((index + 1 for index, token in enumerate(tokens) if token == self.tokens.tts_bos), default=0)
-        end = [*tokens, self.tokens.tts_eos].index(self.tokens.tts_eos, start)
         # Half of the talker's rows hold far more text than the other half's codes can say.
         room = min(self._context_rows, config.max_rows)
-        vectors = np.ascontiguousarray(frames[start + 1 : end + 1, 1:][: room // 2 - 1]).view(np.float32)
+        vectors = np.ascontiguousarray(frames[1:, 1:][spoken][: room // 2 - 1]).view(np.float32)
         if not len(vectors):
             return None
         rows = talker_rows(config, len(vectors))
@@ -116,3 +129,9 @@ class MiniCpmPrompts(ChatPrompts):
             expected_frames=_CODES_PER_TOKEN * len(rows),
             **options.drawing("talker_"),
         )
+
+    def spoken(self, tokens: list[int]) -> slice:
+        """Returns which of a reply's tokens are spoken: those after the last start of speech, up to its end."""
+        start = max((index + 1 for index, token in enumerate(tokens) if token == self.tokens.tts_bos), default=0)
+        ends = self.tokens.tts_eos, self.end_token, *self.other_end_tokens
+        return slice(start, next((at for at in range(start, len(tokens)) if tokens[at] in ends), len(tokens)))

@@ -20,6 +20,7 @@ MINICPM_O: dict[str, Any] = {
         **{"d_model": 1024, "encoder_layers": 24, "encoder_attention_heads": 16, "encoder_ffn_dim": 4096},
         **{"num_mel_bins": 80, "max_source_positions": 1500},
     },
+    "drop_vision_last_layer": False,
     "vision_config": {
         **{"hidden_size": 1152, "num_hidden_layers": 27, "num_attention_heads": 16, "intermediate_size": 4304},
         **{"patch_size": 14, "image_size": 980},

@@ -41,6 +41,7 @@ class Slicing:
     resolution: int
     patch: int
     max_slices: int = 9  # in a chat
+    numbers_images: bool = True  # likewise
 
     @classmethod
     def of(cls, files: Checkpoint) -> "Slicing":
@@ -51,7 +52,8 @@ class Slicing:
         resolution = config.section("slice_config", optional=True).integer("scale_resolution", default=448)
         patch = config.section("vision_config").integer("patch_size")
         most = settings.integer("max_slice_nums", default=9) if settings.choice("slice_mode", True, False) else 1
-        return cls(settings.integer("scale_resolution", default=resolution), settings.choice("patch_size", patch), most)
+        sizes = settings.integer("scale_resolution", default=resolution), settings.choice("patch_size", patch)
+        return cls(*sizes, most, settings.choice("use_image_id", True, False))
 
     def most_patches(self, aspect: float = MAX_ASPECT) -> int:
         """Returns a round number of patches that holds any piece whose sides differ by at most this factor."""

@@ -147,7 +147,7 @@ def vision_config(settings: ConfigFile) -> VisionConfig:
         raise section.error(f"a width of {width} does not split into {heads} heads")
     if (output_width := settings.integer("hidden_size")) % _RESAMPLER_HEAD_DIM:
         raise settings.error(f"hidden_size = {output_width} does not split into the resampler's heads of 128")
-    dropped = int(settings.choice("drop_vision_last_layer", False, True))
+    dropped = int(settings.choice("drop_vision_last_layer", True, False))
     stack = TransformerConfig(
         width=width,
         layers=section.integer("num_hidden_layers", least=1 + dropped) - dropped,

@@ -15,7 +15,7 @@ from omnijax.families.minicpm_o.talker import Talker, TalkerConfig
 from omnijax.families.minicpm_o.thinker import Thinker, ThinkerConfig
 from omnijax.families.minicpm_o.vision import vision_config, vision_table
 
-_TALKER_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_TALKER_SIZES = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 20, "num_attention_heads": 12}
 _LLAMA_VOCAB_SIZE = 32000  # The library's default, for a table that the talker stores and never uses.
 
 
@@ -52,8 +52,9 @@ def _talker_config(settings: ConfigFile, thinker: ThinkerConfig) -> TalkerConfig
     settings.choice("normalize_projected_hidden", True)
     settings.choice("num_vq", 1)
     # The authors give their library these sizes alone, so all else has its defaults.
-    head_dim = settings.integer("hidden_size") // settings.integer("num_attention_heads")
-    sizes = {key: settings.get(key) for key in _TALKER_SIZES} | {"head_dim": head_dim, "rope_theta": 10000}
+    sizes = {key: settings.integer(key, default=default) for key, default in _TALKER_SIZES.items()}
+    sizes["num_key_value_heads"] = settings.integer("num_key_value_heads", default=sizes["num_attention_heads"])
+    sizes |= {"head_dim": sizes["hidden_size"] // sizes["num_attention_heads"], "rope_theta": 10000}
     num_texts = settings.integer("num_text_tokens", least=thinker.vocab_size)
     return TalkerConfig(
         transformer=dataclasses.replace(qwen3_config(ConfigFile(sizes, settings.where)), qk_norm=False),
