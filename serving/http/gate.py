@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import urllib.parse
 import uuid
 
 from starlette.datastructures import Headers
@@ -17,7 +18,7 @@ from omnijax.serving.http.transcriptions import TRANSCRIPTIONS
 from omnijax.serving.keys import Key, current_key, digest_of
 
 KEY_PROTOCOL = "openai-insecure-api-key."
-"""Starts the subprotocol in which a page sends its API key, since a page cannot set a WebSocket's headers."""
+"""Starts the subprotocol in which a page sends its API key, perhaps percent-encoded, since it cannot set headers."""
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _VOICES, _OUTCOMES = "/v1/audio/voices", "/v1/audio/speech/"
@@ -95,7 +96,8 @@ class Gate:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token.strip()] if scheme.lower() == "bearer" else []
-        offered += [p.removeprefix(KEY_PROTOCOL) for p in scope.get("subprotocols", ()) if p.startswith(KEY_PROTOCOL)]
+        named = [p.removeprefix(KEY_PROTOCOL) for p in scope.get("subprotocols", ()) if p.startswith(KEY_PROTOCOL)]
+        offered += [*named, *(urllib.parse.unquote(each, "latin-1") for each in named)]
         found = (self._service.keys.find(digest_of(token.encode("latin-1", "replace"))) for token in offered)
         return next(filter(None, found), None)
 

@@ -91,6 +91,13 @@ export async function startChat(fields, signal) {
   return eventsOf(await call("v1/chat/completions", { method: "POST", headers: { "Content-Type": "application/json" }, body, signal }));
 }
 
+// A page cannot set a WebSocket's headers, so the key goes in a subprotocol, which may hold only a few kinds of character.
+export function openSocket(path) {
+  const token = encodeURIComponent(key).replaceAll("(", "%28").replaceAll(")", "%29");
+  const url = new URL(path, document.baseURI).href.replace(/^http/, "ws");
+  return new WebSocket(url, key ? ["realtime", `openai-insecure-api-key.${token}`] : []);
+}
+
 // Yields a reply's server-sent events until it ends, or its connection does.
 async function* eventsOf(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -13,6 +13,7 @@ async function connect() {
   try {
     const model = await getModel();
     $("model").textContent = model.id;
+    for (const link of document.querySelectorAll("a.duplex")) link.hidden = !model.duplex;
     await prepare(model);
     tell("server-message", "");
     closeKeyForm();
