@@ -1,13 +1,11 @@
 """Puts the routes together."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import fastapi
 import prometheus_client
-from fastapi.responses import FileResponse, JSONResponse
-from starlette.exceptions import HTTPException
+from fastapi.responses import JSONResponse
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 
@@ -16,23 +14,25 @@ from omnijax.errors import InputError
 from omnijax.serving.base_service import BaseService, Served
 from omnijax.serving.chat_service import ChatService
 from omnijax.serving.description import describe
+from omnijax.serving.duplex_service import DuplexService
 from omnijax.serving.encoding.admission import Admission
 from omnijax.serving.errors import EXPECTED_ERRORS
-from omnijax.serving.http import batch, chat, speech, transcriptions, voices
+from omnijax.serving.http import batch, chat, pages, speech, transcriptions, voices
 from omnijax.serving.http.gate import Gate
 from omnijax.serving.http.parsing import JsonRoute
 from omnijax.serving.http.sites import origins
 from omnijax.serving.monitor import Monitor
 from omnijax.serving.service import Service
 from omnijax.serving.settings import ServerSettings
+from omnijax.serving.sockets.duplex.connection import CallConnection, is_off
 from omnijax.serving.sockets.realtime import RealtimeSession
 from omnijax.serving.sockets.text import TextSession
 from omnijax.serving.sockets.voice_chat.session import VoiceChatSession
 from omnijax.serving.starting import HEALTH, LIVENESS
 
-_PAGES = {path.name: path for path in (Path(__file__).parent / "playground").iterdir()}
 _SPEECH_PATHS = ("/v1/audio/speech{rest:path}", "/v1/audio/voices{rest:path}", "/v1/realtime")
-_PAGE_POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
+_CHAT_ADVICE = f'send messages to POST {chat.ROUTE}, with "modalities": ["text", "audio"] for speech'
+_DUPLEX = "/v1/duplex"
 _ERROR: dict[int | str, dict[str, Any]] = {"4XX": {"description": '{"error": {"message", "type", "param", "code"}}'}}
 
 
@@ -54,7 +54,7 @@ def service_of(
     if isinstance(model, TextToSpeech):
         return Service(model, other_names, settings, monitor, admission)
     if isinstance(model, Chat):
-        return ChatService(model, other_names, settings, monitor, admission)
+        return (DuplexService if model.conversations else ChatService)(model, other_names, settings, monitor, admission)
     assert isinstance(model, Transcriber)
     return BaseService(model, other_names, settings, monitor, model)
 
@@ -78,18 +78,24 @@ def app_of(service: BaseService) -> fastapi.FastAPI:
         for add_speech_routes in (speech.add_routes, batch.add_routes, voices.add_routes, _add_sockets):
             add_speech_routes(app, service)
         _refuse(app, (chat.ROUTE,), f"{service.model.name} does not chat; send a text to POST /v1/audio/speech")
+    elif isinstance(service, DuplexService):
+        for add_duplex_routes in (chat.add_routes, voices.add_routes, _add_calls):
+            add_duplex_routes(app, service)
+        _refuse(app, _SPEECH_PATHS[:1], f"{service.model.name} converses, and reads no texts out; {_CHAT_ADVICE}")
     elif isinstance(service, ChatService):
-        chat.add_routes(app, service)
-        _add_voice_chat(app, service)
-        advice = f'send messages to POST {chat.ROUTE}, with "modalities": ["text", "audio"] for speech'
-        _refuse(app, _SPEECH_PATHS, f"{service.model.name} answers messages in its own voices; {advice}")
+        for add_chat_routes in (chat.add_routes, chat.add_voice_list, _add_voice_chat):
+            add_chat_routes(app, service)
+        _refuse(app, _SPEECH_PATHS, f"{service.model.name} answers messages in its own voices; {_CHAT_ADVICE}")
     else:
         advice = f"send a clip to POST {transcriptions.TRANSCRIPTIONS}"
         other = "or serve a model that speaks, with this one as its --transcriber"
         _refuse(app, _SPEECH_PATHS, f"{service.model.name} does not speak; {advice}, {other}")
         _refuse(app, (chat.ROUTE,), f"{service.model.name} does not chat; {advice}")
-    for add_routes in (transcriptions.add_routes, _add_status, _add_pages):
-        add_routes(app, service)
+    if not isinstance(service, DuplexService):
+        _refuse(app, (_DUPLEX,), f"{service.model.name} does not listen while it speaks; see docs/duplex.md")
+    transcriptions.add_routes(app, service)
+    _add_status(app, service)
+    pages.add_routes(app, _pages_of(service))
     describe(app, service)
     return app
 
@@ -108,6 +114,25 @@ def _add_voice_chat(app: fastapi.FastAPI, service: ChatService) -> None:
     @app.websocket("/v1/realtime")
     async def realtime(socket: fastapi.WebSocket) -> None:
         await VoiceChatSession(service, socket).run()
+
+
+def _add_calls(app: fastapi.FastAPI, service: DuplexService) -> None:
+    @app.websocket("/v1/realtime")
+    async def realtime(socket: fastapi.WebSocket) -> None:
+        await (VoiceChatSession if is_off(socket, "duplex") else CallConnection)(service, socket).run()
+
+    @app.websocket(_DUPLEX)
+    async def duplex(socket: fastapi.WebSocket) -> None:
+        await CallConnection(service, socket).run()
+
+
+def _pages_of(service: BaseService) -> dict[str, str]:
+    """Returns the playground's pages that suit the model, by their paths."""
+    if isinstance(service, DuplexService):
+        return {"/": "call.html", "/call": "call.html", "/chat": "chat.html"}
+    if isinstance(service, ChatService):
+        return {"/": "chat.html"}
+    return {"/": "index.html" if isinstance(service, Service) else "docs.html"}
 
 
 def _refuse(app: fastapi.FastAPI, paths: tuple[str, ...], message: str) -> None:
@@ -131,6 +156,8 @@ def _add_status(app: fastapi.FastAPI, service: BaseService) -> None:
         model |= {"transcriber": ears and ears.name}
     if isinstance(service, ChatService):
         model |= {"chats": True, "sample_rate": service.chat.sample_rate, "channels": 1}
+    if isinstance(service, DuplexService):
+        model |= {"duplex": True}
 
     @app.get(HEALTH)
     async def health() -> JSONResponse:
@@ -170,23 +197,3 @@ def _add_status(app: fastapi.FastAPI, service: BaseService) -> None:
     async def metrics() -> fastapi.Response:
         """Returns the metrics in Prometheus's text format."""
         return fastapi.Response(await service.monitor.metrics_text(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
-
-
-def _add_pages(app: fastapi.FastAPI, service: BaseService) -> None:
-    @app.get("/playground/{name}", include_in_schema=False)
-    async def page(name: str) -> FileResponse:
-        if name not in _PAGES:
-            raise HTTPException(404)
-        return FileResponse(
-            _PAGES[name], headers={"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
-        )
-
-    @app.get("/", include_in_schema=False)
-    async def playground() -> FileResponse:
-        if isinstance(service, ChatService):
-            return await page("chat.html")
-        return await page("index.html" if isinstance(service, Service) else "docs.html")
-
-    @app.get("/docs", include_in_schema=False)
-    async def docs() -> FileResponse:
-        return await page("docs.html")

@@ -26,9 +26,9 @@ class UnknownModelError(InputError):
 class Refusal(HTTPException):
     """Refuses a request with a status, and with a code that clients can tell from that status's usual one."""
 
-    def __init__(self, status: int, message: str, code: str) -> None:
+    def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
         super().__init__(status, message)
-        self.code = code
+        self.code, self.param = code, param
 
 
 class Failure(NamedTuple):
@@ -70,7 +70,7 @@ def failure_of(error: BaseException) -> Failure:
         return Failure(507, f"the server cannot write a temporary file: {cause}")
     match error:
         case Refusal():
-            return Failure(error.status_code, error.detail, code=error.code)
+            return Failure(error.status_code, error.detail, error.param, error.code)
         case UnknownModelError():
             return Failure(404, str(error), error.param, "model_not_found")
         case InputError():

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 def prepared(launch: Launch) -> Iterator[Launch]:
     """Lets this process and its children open enough files, and gives the launch its folder of voices."""
     process.allow_open_files(3 * limits.CONNECTIONS)
+    if launch.random_weights:
+        launch = dataclasses.replace(launch, settings=dataclasses.replace(launch.settings, takes_scripts=True))
     if launch.voices_dir or not launch.random_weights:
         yield launch
         return

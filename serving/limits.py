@@ -41,6 +41,21 @@ METADATA_BYTES = 16 << 10
 BAD_MESSAGES = 100, 10  # on one socket: at once, and then each second
 LOGGED_REFUSALS = 500, 50  # likewise, in one process
 
+CALL_MESSAGE_BYTES = 15 << 20  # These are the limits of a call in full duplex.
+CALL_EVENTS = 4096, 512  # at once, and then each second. A large or a rare event counts as several.
+CALL_INPUT_BYTES = 16 << 20  # of the sound, as floats, and the frames that wait for the model
+CALL_FRAME_CHARS = 4_000_000
+CALL_IDLE_S, LONGEST_CALL_IDLE_S = 300, 3600
+CALL_UNREAD_S = 30
+CALL_RECORD_BYTES = 4 << 20
+CALL_SYSTEM_ITEMS = 16
+RECORDED_TURN_UNITS = 3600
+SILENT_UNITS, SILENT_UNITS_BEFORE_ANSWER = 64, 8  # that stand in for a client which has stopped sending
+RESUME_S = 30
+JOURNAL_S, JOURNAL_BYTES = 60, 8 << 20
+CALLS_OPENING = 8  # in one process; more wait their turn
+CALL_THREADS = 128
+
 FETCH_BYTES = 60 << 20
 FETCH_S = 20
 REDIRECTS = 5

@@ -1,5 +1,6 @@
 """Prometheus metrics, under the names that vllm-omni's dashboards read."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ GAP_S = 0.1
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300)
 _UNDERRUN = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
+_UNIT = (0.025, 0.05, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2, 5, 30)
 _RATIO = (0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.25, 1.5, 2, 5, 10)
 _STAGE = {"stage": "0", "replica": "0"}
 
@@ -47,6 +49,9 @@ class Metrics:
             "stream_capacity": ("Streams that can play at once without gaps", lambda: load().capacity),
             "kv_cache_usage_perc": ("The share of pages in use", lambda: 1 - load().free_pages / load().pages),
             "num_sockets": ("Open WebSockets", count_sockets),
+            "num_conversations": ("Conversations in full duplex", lambda: load().conversations),
+            "num_conversations_speaking": ("Those of them in which the model has the turn", lambda: load().speaking),
+            "conversation_capacity": ("Conversations that can be kept in real time", lambda: load().max_conversations),
         }
         for name, (meaning, read) in gauges.items():
             self._make(prometheus.Gauge, name, meaning).set_function(read)
@@ -57,8 +62,16 @@ class Metrics:
         def counter(name: str, meaning: str, **labels: str) -> Any:
             return self._make(prometheus.Counter, name, meaning, labels)
 
-        self._load, self._shared_rows_counted = load, 0
-        self._shared_rows = counter("prefix_cache_hits", "Prompt rows that were taken from a shared voice")
+        self._load, self._counted = load, collections.Counter[str]()
+        self._of_engines = {
+            "shared_rows": counter("prefix_cache_hits", "Prompt rows that were taken from a shared voice"),
+            "late_units": counter("duplex_late_units", "Units that came in real time and took over half a second"),
+            "deferred_turns": counter("duplex_deferred_turns", "Units that listened because no talker was free"),
+        }  # by their names in `Load`
+        self._listened = histogram(
+            "duplex_listen_latency_s", "From a unit's last sample to the choice to listen", _UNIT
+        )
+        self._spoke = histogram("duplex_sound_latency_s", "From a unit's last sample to its sound", _UNIT)
         self.latency = histogram("e2e_request_latency_s", "From arrival to the last audio")
         self.queue_wait = histogram("request_queue_wait_s", "Time spent waiting for a slot")
         self.first_audio = histogram("audio_ttfp_s", "From arrival to the first audio of a stream", _SECONDS, **_STAGE)
@@ -115,10 +128,16 @@ class Metrics:
         if key_name:
             self._key_heard(key_name).inc(audio_s)
 
+    def record_unit(self, spoke: bool, elapsed_s: float) -> None:
+        """Counts a unit of a call."""
+        (self._spoke if spoke else self._listened).observe(elapsed_s)
+
     def text(self) -> bytes:
         """Returns every metric in Prometheus's text format."""
-        counted, self._shared_rows_counted = self._shared_rows_counted, self._load().shared_rows
-        self._shared_rows.inc(max(self._shared_rows_counted - counted, 0))  # The engines count, and this follows.
+        load = self._load()
+        for name, counter in self._of_engines.items():  # The engines count, and these follow.
+            counter.inc(max(getattr(load, name) - self._counted[name], 0))
+            self._counted[name] = getattr(load, name)
         return prometheus.generate_latest(self._registry)
 
     def _make(self, kind: Any, name: str, meaning: str, labels: dict[str, str] | None = None, **options: Any) -> Any:

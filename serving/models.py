@@ -45,7 +45,9 @@ def load_model(launch: Launch) -> Served:
     if role == "transcriber":
         return load_transcriber(model, dtype, **alone)
     if role == "chat":
-        return load_chat(model, dtype, launch.quantize, transcriber=launch.transcriber, **alone)
+        chat = load_chat(model, dtype, launch.quantize, transcriber=launch.transcriber, **alone)
+        chat.store = VoiceStore(launch.voices_dir)
+        return chat
     shared: Any = {"max_streams": streams, "quantize": launch.quantize, "transcriber": launch.transcriber}
     if random:
         tts = load_random(random, dtype, for_server=True, **shared)
@@ -64,7 +66,7 @@ def remote_model(launch: Launch, name: str, engine: EngineClient, codes: CodeCac
     ears = remote_transcriber(launch.transcriber, is_random, engine) if launch.transcriber else None
     if role == "chat":
         chat = remote_chat(model, is_random, engine)
-        chat.transcriber = ears
+        chat.transcriber, chat.store = ears, VoiceStore(launch.voices_dir)
         return chat
     talker, requests = load_prompts(launch.model, launch.variant, launch.random_weights, engine.info)
     tts = TextToSpeech(name, talker, None, requests, engine)

@@ -26,6 +26,9 @@ class Monitor(Protocol):
     def record_transcription(self, audio_s: float, elapsed_s: float, key_name: str | None) -> None:
         """Counts a clip that was transcribed to its end."""
 
+    def record_unit(self, spoke: bool, elapsed_s: float) -> None:
+        """Counts a unit of a call, which was answered that long after its last sample came."""
+
     def remember(self, request_id: str, outcome: Outcome) -> None:
         """Keeps how a stream ended, which its headers went out too early to say."""
 
@@ -66,6 +69,9 @@ class LocalMonitor(Monitor):
 
     def record_transcription(self, audio_s: float, elapsed_s: float, key_name: str | None) -> None:
         self.metrics.record_transcription(audio_s, elapsed_s, key_name)
+
+    def record_unit(self, spoke: bool, elapsed_s: float) -> None:
+        self.metrics.record_unit(spoke, elapsed_s)
 
     def remember(self, request_id: str, outcome: Outcome) -> None:
         self.outcomes.pop(request_id, None)

@@ -13,11 +13,20 @@ class RateLimit:
 
     def allows(self) -> bool:
         """Counts an event, and tells whether it is within the limit."""
-        now = time.monotonic()
-        self._left, self._counted_at = min(self._left + (now - self._counted_at) * self._per_second, self._burst), now
+        self._refill()
         if allowed := self._left >= 1:
             self._left -= 1
         return allowed
+
+    def wait_s(self, cost: float) -> float:
+        """Counts something that weighs as much as `cost` events, and returns how long the next must wait."""
+        self._refill()
+        self._left -= cost
+        return max(-self._left / self._per_second, 0)
+
+    def _refill(self) -> None:
+        now = time.monotonic()
+        self._left, self._counted_at = min(self._left + (now - self._counted_at) * self._per_second, self._burst), now
 
 
 class LogRateLimit(logging.Filter):

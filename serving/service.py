@@ -20,6 +20,7 @@ from omnijax.speech.narrator import Narrator
 from omnijax.text.pieces import Piece
 from omnijax.text.pronunciations import Pronunciations
 from omnijax.voices.references import Clip, WrappedClip
+from omnijax.voices.store import VoiceStore
 
 _QUICK_TEXT_CHARS, _QUICK_REFERENCE_CHARS = 2000, 2 << 20  # each about a millisecond of work
 
@@ -51,6 +52,15 @@ class Service(BaseService):
         self.admission = admission or Admission(start_runners(0))
         self._pronunciations = Pronunciations(settings.pronunciations or {})
         self._fetching = ThreadPool(16, "omnijax-fetching")
+
+    @property
+    def store(self) -> VoiceStore:
+        """Returns the stored voices."""
+        return self.tts.speakers.store
+
+    def check_voice(self, clip: bytes, ref_text: str | None) -> None:
+        """Raises if the model cannot speak in a clip's voice."""
+        self.tts.check_voice(clip, ref_text)
 
     async def validate(self, fields: SpeechFields, default_format: str) -> ValidatedRequest:
         """Checks a request's fields, and encodes its references.

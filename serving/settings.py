@@ -82,6 +82,7 @@ class ServerSettings:
     normalize: bool | None = None  # for a request that does not say
     pronunciations: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)  # under a request's own
     word_timestamps: bool = False  # for a request that does not say
+    takes_scripts: bool = False  # A call may decide its units in the model's place. It goes with random weights.
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():

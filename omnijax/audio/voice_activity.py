@@ -9,10 +9,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import load_file
 
 SAMPLE_RATE, WINDOW = 16000, 512
+LEAST_SPEECH = 3 * WINDOW  # so that a click interrupts nobody
 
 _CONTEXT, _HOP, _STRIDES = 64, 128, (1, 2, 2, 1)
 _HYSTERESIS, _LOWEST_THRESHOLD = 0.15, 0.01
-_LEAST_SPEECH = 3 * WINDOW  # so that a click interrupts nobody
 
 
 class SpeechDetector:
@@ -72,8 +72,8 @@ class TurnDetector:
         """Drops the turn that has begun, so that further speech begins another."""
         self._began, self._quiet_since, self._is_speaking = None, None, False
 
-    def push(self, samples: np.ndarray, threshold: float, silence: int) -> list[Boundary]:
-        """Takes the next samples, and returns the boundaries that have become certain."""
+    def push(self, samples: np.ndarray, threshold: float, silence: int, least: int = LEAST_SPEECH) -> list[Boundary]:
+        """Takes the next samples, and returns the boundaries that have become certain. Speech lasts `least`."""
         boundaries = []
         for probability in self._detector.push(samples).tolist():
             self._position += WINDOW
@@ -85,7 +85,7 @@ class TurnDetector:
             if not self._is_speaking:
                 if is_quiet:
                     self.forget_turn()
-                elif self._position - self._began >= _LEAST_SPEECH:
+                elif self._position - self._began >= least:
                     self._is_speaking = True
                     boundaries.append(Boundary(True, self._began))
                 continue

@@ -28,7 +28,7 @@ _DONE = b"data: [DONE]\n\n"
 
 
 def add_routes(app: fastapi.FastAPI, service: ChatService) -> None:
-    """Adds the chat route, and the one that lists the voices."""
+    """Adds the chat route."""
 
     @app.post(ROUTE, response_class=fastapi.Response, responses=_REPLIES)
     async def completions(body: ChatRequest, request: fastapi.Request) -> fastapi.Response:
@@ -37,6 +37,10 @@ def add_routes(app: fastapi.FastAPI, service: ChatService) -> None:
         A stream that fails after it has begun ends with an event that has `error`.
         """
         return LiveResponse(functools.partial(_answer, service, body, request.scope["request_id"], time.monotonic()))
+
+
+def add_voice_list(app: fastapi.FastAPI, service: ChatService) -> None:
+    """Adds the route that lists the voices of a model which has only its own."""
 
     @app.get("/v1/audio/voices")
     async def voices() -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import fastapi
 
-from omnijax.api import TextToSpeech, Transcriber
+from omnijax.api import Transcriber
 from omnijax.errors import InputError
+from omnijax.serving.duplex_service import DuplexService
 from omnijax.serving.errors import error_object, json_response
 from omnijax.serving.service import Service
 from omnijax.voices.store import MAX_CLIP_BYTES, OPENAI_VOICES, Voice, voice_key
@@ -25,15 +26,16 @@ _CLIP_REPLIES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def add_routes(app: fastapi.FastAPI, service: Service) -> None:
+def add_routes(app: fastapi.FastAPI, service: Service | DuplexService) -> None:
     """Adds the voice routes."""
-    speakers = service.tts.speakers
+    # Only a model that speaks texts makes a voice of its own for each of OpenAI's names.
+    built_in = ("default", *(OPENAI_VOICES if isinstance(service, Service) else ()))
 
     @app.get("/v1/audio/voices")
     async def list_voices() -> fastapi.Response:
         """Lists every name that `voice` takes, and the details of those that were uploaded."""
-        uploaded = await service.texts.run(lambda: [voice for voice in speakers.store if not voice.made_by])
-        names = {name: name for name in ("default", *OPENAI_VOICES)} | {voice_key(v.name): v.name for v in uploaded}
+        uploaded = await service.texts.run(lambda: [voice for voice in service.store if not voice.made_by])
+        names = {name: name for name in built_in} | {voice_key(v.name): v.name for v in uploaded}
         ordered = [names[key] for key in sorted(names)]
         voices = ordered if service.compat.lists_voice_names else [{"id": name, "name": name} for name in ordered]
         return json_response({"voices": voices, "uploaded_voices": [_details(voice) for voice in uploaded]})
@@ -63,7 +65,7 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
         ears = service.require_transcriber("transcribe") if transcribe and not voice.ref_text else None
         try:
             stored = await service.clips.run(
-                lambda: _store(service.tts, voice, audio_sample.file.read(MAX_CLIP_BYTES + 1), ears)
+                lambda: _store(service, voice, audio_sample.file.read(MAX_CLIP_BYTES + 1), ears)
             )
         except InputError as error:
             fields = {"ref_audio": "audio_sample", "description": "speaker_description"}
@@ -76,7 +78,7 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
     @app.get("/v1/audio/voices/{name}/audio", response_class=fastapi.Response, responses=_CLIP_REPLIES)
     async def voice_clip(name: str) -> fastapi.Response:
         """Returns a stored voice's clip, as it was uploaded."""
-        if (stored := await service.clips.run(speakers.store.read, name)) is None:
+        if (stored := await service.clips.run(service.store.read, name)) is None:
             return _not_found(name)
         voice, clip = stored
         return fastapi.Response(clip, headers=_CLIP_HEADERS, media_type=_media_type(voice))
@@ -84,16 +86,16 @@ def add_routes(app: fastapi.FastAPI, service: Service) -> None:
     @app.delete("/v1/audio/voices/{name}")
     async def delete_voice(name: str) -> fastapi.Response:
         """Deletes a voice and its clip."""
-        if not await service.texts.run(speakers.store.delete, name):
+        if not await service.texts.run(service.store.delete, name):
             return _not_found(name)
         logger.info("Deleted the voice %.110r", name)
         openai = {"id": name, "object": "audio.voice.deleted", "deleted": True}
         return json_response({**openai, "success": True, "message": f"Deleted the voice {name}"})
 
 
-def _store(tts: TextToSpeech, voice: Voice, clip: bytes, ears: Transcriber | None) -> Voice:
+def _store(service: Service | DuplexService, voice: Voice, clip: bytes, ears: Transcriber | None) -> Voice:
     hear = functools.cache(lambda: ears.transcript_of(clip, "ref_audio")) if ears else None
-    return tts.speakers.store.add(voice, clip, lambda: tts.check_voice(clip, hear() if hear else voice.ref_text), hear)
+    return service.store.add(voice, clip, lambda: service.check_voice(clip, hear() if hear else voice.ref_text), hear)
 
 
 def _not_found(name: str) -> fastapi.Response:

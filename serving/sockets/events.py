@@ -46,12 +46,21 @@ class EventSession(Session):
 
     async def send(self, kind: str, **fields: Any) -> None:
         """Sends an event, with an id of its own."""
-        await super().send(kind, event_id=f"event_{uuid.uuid4().hex}", **fields)
+        await super().send(kind, event_id=new_event_id(), **fields)
 
     async def report(self, failure: Failure, message: dict[str, Any]) -> None:
         """Sends an error event. The socket stays open."""
-        event_id = given[: limits.NAME_CHARS] if isinstance(given := message.get("event_id"), str) else None
-        await self.send("error", error=failure.body | {"event_id": event_id})
+        await self.send("error", error=failure.body | {"event_id": event_id_of(message)})
+
+
+def new_event_id() -> str:
+    """Returns an id for one of the server's events."""
+    return f"event_{uuid.uuid4().hex}"
+
+
+def event_id_of(message: dict[str, Any]) -> str | None:
+    """Returns the id that a client gave its event, if it gave one."""
+    return given[: limits.NAME_CHARS] if isinstance(given := message.get("event_id"), str) else None
 
 
 def part_of(message: dict[str, Any], name: str) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from omnijax.serving.keys import current_key
 from omnijax.serving.rates import RateLimit
 
 NORMAL, POLICY_VIOLATION, RESTARTING = 1000, 1008, 1012
+KEY_WITHDRAWN = "the API key has been withdrawn"
 
 _CHECK_S = 0.25
 
@@ -78,6 +79,18 @@ class Session(abc.ABC):
             self.service.monitor.set_sockets(len(self.service.sockets))
             await self.stop("closed")
 
+    def parse(self, data: bytes) -> dict[str, Any]:
+        """Returns a client's message, or raises."""
+        if not (isinstance(parsed := parse_json(data), dict) and isinstance(parsed.get("type"), str)):
+            raise InputError('a message must be a JSON object with a "type"', "type")
+        return parsed
+
+    async def refuse(self, failure: Failure, message: dict[str, Any]) -> None:
+        """Reports a failure, and closes the socket of a client that keeps sending bad messages."""
+        await self.report(failure, message)
+        if failure.status < 429 and not self._bad_messages.allows():
+            await self.close(POLICY_VIOLATION, "too many messages were refused")
+
     async def send(self, kind: str, **fields: Any) -> None:
         """Sends an event, unless the client has gone."""
         await self._send({"type": "websocket.send", "text": json.dumps({"type": kind, **fields})})
@@ -105,14 +118,10 @@ class Session(abc.ABC):
         message: dict[str, Any] = {}
         self._handling = True
         try:
-            if not (isinstance(parsed := parse_json(data), dict) and isinstance(parsed.get("type"), str)):
-                raise InputError('a message must be a JSON object with a "type"', "type")
-            message = parsed
+            message = self.parse(data)
             await self.handle(message["type"], message)
         except Exception as error:
-            await self.report(failure := self.service.failed(self.id, error), message)
-            if failure.status < 429 and not self._bad_messages.allows():
-                await self.close(POLICY_VIOLATION, "too many messages were refused")
+            await self.refuse(self.service.failed(self.id, error), message)
         self._active_at, self._handling = time.monotonic(), False
 
     async def _watch(self) -> None:
@@ -122,7 +131,7 @@ class Session(abc.ABC):
                 continue
             quiet_s = time.monotonic() - self._active_at
             if self._key and not self.service.keys.find(self._key.digest):
-                await self.close(POLICY_VIOLATION, "the API key has been withdrawn")
+                await self.close(POLICY_VIOLATION, KEY_WITHDRAWN)
             elif self.service.draining and (
                 not self.busy or (self.awaits_client and quiet_s > limits.IDLE_WHILE_STOPPING_S)
             ):

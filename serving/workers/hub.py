@@ -1,12 +1,15 @@
-"""What the workers share through the main process: the metrics, the outcomes of replies, and references' codes."""
+"""What the workers share through the main process: metrics, outcomes of replies, references' codes, and calls."""
 
 import asyncio
+import concurrent.futures
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from omnijax.serving.metrics import Summary
 from omnijax.serving.monitor import LocalMonitor, Monitor, Outcome
+from omnijax.serving.sockets.duplex.switchboard import Switchboard
 from omnijax.serving.workers.link import Link
 from omnijax.voices.references import CodeCache
 
@@ -16,8 +19,8 @@ _OUTCOME_TRIES, _OUTCOME_DELAY_S = 4, 0.05
 class Hub:
     """Answers one worker's calls in the main process, from the monitor and the cache that all workers share."""
 
-    def __init__(self, monitor: LocalMonitor, codes: CodeCache) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: LocalMonitor, codes: CodeCache, workers: Sequence[Link] = ()) -> None:
+        self._monitor, self._workers, self.record_unit = monitor, workers, monitor.record_unit
         self.count, self.record, self.remember = monitor.count, monitor.record, monitor.remember
         self.metrics_text, self.outcome = monitor.metrics.text, monitor.outcomes.get
         self.change_streams, self.record_transcription = monitor.change_streams, monitor.record_transcription
@@ -26,6 +29,16 @@ class Hub:
     def set_sockets(self, count: int) -> None:
         """Notes how many WebSockets this worker has open."""
         self._monitor.set_sockets(count, self)
+
+    def relay(self, worker: str, *arguments: Any) -> concurrent.futures.Future | None:
+        """Passes a question about a call to the worker with that number, if there is one."""
+        links = {str(number): link for number, link in enumerate(self._workers)}
+        return links[worker].ask("answer_call", *arguments) if worker in links else None
+
+
+def share_calls(calls: Switchboard, number: int, link: Link) -> None:
+    """Lets the worker with that number reach the other workers' calls through the hub."""
+    calls.number, calls.relay = number, lambda *arguments: asyncio.wrap_future(link.ask("relay", *arguments))
 
 
 class WorkerMonitor(Monitor):
@@ -42,6 +55,9 @@ class WorkerMonitor(Monitor):
 
     def record_transcription(self, audio_s: float, elapsed_s: float, key_name: str | None) -> None:
         self._link.tell("record_transcription", audio_s, elapsed_s, key_name)
+
+    def record_unit(self, spoke: bool, elapsed_s: float) -> None:
+        self._link.tell("record_unit", spoke, elapsed_s)
 
     def remember(self, request_id: str, outcome: dict[str, Any]) -> None:
         self._link.tell("remember", request_id, outcome)

@@ -94,7 +94,7 @@ class Processes:
         self._listener.close()
         for end in self._hub_ends:
             self._links.append(link := Link(end))
-            link.start(Hub(monitor, codes), on_end=lambda: None)
+            link.start(Hub(monitor, codes, self._links), on_end=lambda: None)
         answers = [link.ask("listen") for link in self._links]
         while not all(answer.done() and not answer.exception() for answer in answers):
             self._watch()
@@ -134,9 +134,9 @@ class Processes:
     def _start_workers(self, name: str, infos: Sequence[EngineInfo], gpus: int) -> None:
         launch = with_encoders(self._launch, gpus, len(self._worker_ends))
         self._name, config = name, worker.WorkerConfig(launch, name, infos, self._loads)
-        for ends in self._worker_ends:
+        for number, ends in enumerate(self._worker_ends):
             (ours, theirs), twin = socket.socketpair(), twin_of(self._listener)
-            self.workers.append(self._start(worker.run, config, theirs, ends, twin))
+            self.workers.append(self._start(worker.run, config._replace(number=number), theirs, ends, twin))
             self._hub_ends.append(ours)
             _close([theirs, twin, *ends])
 

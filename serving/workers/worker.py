@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import fastapi
@@ -17,10 +17,11 @@ from omnijax.engine.pool import EnginePool
 from omnijax.logs import log_to_stderr
 from omnijax.serving.app import app_of, service_of
 from omnijax.serving.draining import Server
+from omnijax.serving.duplex_service import DuplexService
 from omnijax.serving.launch import freeze_gc, other_names, start_encoders
 from omnijax.serving.models import remote_model
 from omnijax.serving.settings import Launch
-from omnijax.serving.workers.hub import WorkerCodeCache, WorkerMonitor
+from omnijax.serving.workers.hub import WorkerCodeCache, WorkerMonitor, share_calls
 from omnijax.serving.workers.link import Link
 from omnijax.serving.workers.remote import RemoteEngine, SharedLoad
 
@@ -34,10 +35,13 @@ class WorkerConfig(NamedTuple):
     name: str
     infos: Sequence[EngineInfo]
     loads: Sequence[SharedLoad]
+    number: int = 0  # among the workers
 
 
 class _Commands:
     """Takes the main process's calls."""
+
+    answer_call: Callable[..., concurrent.futures.Future | None]  # if the model converses in full duplex
 
     def __init__(self) -> None:
         self.may_listen, self.must_stop = threading.Event(), threading.Event()
@@ -85,7 +89,12 @@ def run(config: WorkerConfig, hub_end: socket.socket, ends: Sequence[socket.sock
     links = zip(ends, config.infos, config.loads, strict=True)
     engines = EnginePool([RemoteEngine(end, info, load.read) for end, info, load in links])
     model = remote_model(launch, config.name, engines, WorkerCodeCache(hub))
-    app = app_of(service_of(model, other_names(launch, model), launch.settings, WorkerMonitor(hub), admission))
+    app = app_of(
+        service := service_of(model, other_names(launch, model), launch.settings, WorkerMonitor(hub), admission)
+    )
+    if isinstance(service, DuplexService):
+        commands.answer_call = service.calls.answer
+        share_calls(service.calls, config.number, hub)
     freeze_gc()
     sys.setswitchinterval(0.001)  # The links' threads should not wait long for the event loop.
     commands.may_listen.wait()

@@ -93,16 +93,20 @@ class Item:
         text, whole_ms = self.content[0].text or "", self.audio_ms or 0
         if self.status != "completed":  # Its text ran ahead of its sound.
             whole_ms = max(whole_ms, _MS_A_BYTE * len(text.encode()))
-        heard = len(text) * end_ms / max(whole_ms, 1)
-        end = max((word.end() for word in _WORD.finditer(text) if word.end() <= heard), default=0)
-        self.content[0].text, self.audio_ms = text[:end], end_ms
+        self.content[0].text, self.audio_ms = whole_words(text, len(text) * end_ms / max(whole_ms, 1)), end_ms
+
+
+def whole_words(text: str, length: float) -> str:
+    """Returns the words of a text that end within its first `length` characters."""
+    return text[: max((word.end() for word in _WORD.finditer(text) if word.end() <= length), default=0)]
 
 
 class Conversation:
     """Holds the items in order. Past its limits it forgets the oldest, but for the system's."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int | None = None) -> None:
         self.items: list[Item] = []
+        self._most_bytes = most_bytes or limits.CONVERSATION_BYTES
 
     def find(self, item_id: str) -> Item:
         """Returns the item with an id, or raises."""
@@ -121,7 +125,7 @@ class Conversation:
             raise InputError(f"the conversation already has an item {item.id!r:.100}", "item.id")
         index = len(self.items) if after is None else 0 if after == "root" else self.items.index(self.find(after)) + 1
         turns = [each for each in self.items if each.role != "system"]
-        excess = item.num_bytes + sum(each.num_bytes for each in self.items) - limits.CONVERSATION_BYTES
+        excess = item.num_bytes + sum(each.num_bytes for each in self.items) - self._most_bytes
         if excess > sum(each.num_bytes for each in turns) or len(self.items) - len(turns) >= limits.CONVERSATION_ITEMS:
             raise InputError("the conversation has no room for this item; delete some of the system's", "item")
         self.items.insert(index, item)

@@ -56,8 +56,8 @@ class Microphone:
         if not (rule and self._detector):
             return []
         events: list[Started | Stopped] = []
-        silence = rule.silence_duration_ms * _PER_MS
-        for begins, position in self._detector.push(to_float(samples), rule.threshold, silence):
+        silence, least = rule.silence_duration_ms * _PER_MS, rule.least_speech_ms * _PER_MS
+        for begins, position in self._detector.push(to_float(samples), rule.threshold, silence, least):
             if begins:
                 self._turn_start = max(position - rule.prefix_padding_ms * _PER_MS, self._start)
                 self._take(self._turn_start)

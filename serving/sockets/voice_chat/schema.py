@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BaseModel, Field
 
+from omnijax.audio.voice_activity import LEAST_SPEECH, SAMPLE_RATE
 from omnijax.errors import InputError
 from omnijax.serving import limits
 from omnijax.serving.schema import CustomVoice, Name, Text
 from omnijax.serving.sockets.events import Format, Metadata
 
 MAX_PADDING_MS = 5000
-
-_MAX_PARTS = 64
+MAX_PARTS = 64
 
 
 def _decoded(text: Any) -> bytes:
@@ -59,6 +59,11 @@ class TurnDetection(BaseModel):
     create_response: bool = True
     interrupt_response: bool = True
     idle_timeout_ms: Annotated[None, pydantic.BeforeValidator(lambda _: None)] = None
+
+    @property
+    def least_speech_ms(self) -> int:
+        """Returns how long speech must last to count."""
+        return 1000 * LEAST_SPEECH // SAMPLE_RATE
 
 
 class Transcription(BaseModel):
@@ -126,7 +131,7 @@ class NewItem(BaseModel):
     type: Literal["message", "item_reference"] = "message"
     id: Name | None = None
     role: Literal["system", "user", "assistant"] = "user"
-    content: list[Part] = Field(default=[], max_length=_MAX_PARTS)
+    content: list[Part] = Field(default=[], max_length=MAX_PARTS)
 
 
 class ResponseRequest(BaseModel):
