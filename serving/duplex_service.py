@@ -9,10 +9,10 @@ from typing import Any
 from omnijax.duplex.conversation import Conversation, Unit
 from omnijax.duplex.options import DuplexOptions
 from omnijax.serving import limits
-from omnijax.serving.allow_list import data_of
 from omnijax.serving.chat_service import ChatService
 from omnijax.serving.errors import Refusal
 from omnijax.serving.pools import ThreadPool
+from omnijax.serving.schema import data_of
 from omnijax.serving.sockets.duplex.switchboard import Switchboard
 from omnijax.voices.references import Clip, WrappedClip
 from omnijax.voices.store import OPENAI_VOICES, VoiceStore, voice_key

@@ -68,9 +68,7 @@ class Metrics:
             "late_units": counter("duplex_late_units", "Units that came in real time and took over half a second"),
             "deferred_turns": counter("duplex_deferred_turns", "Units that listened because no talker was free"),
         }  # by their names in `Load`
-        self._listened = histogram(
-            "duplex_listen_latency_s", "From a unit's last sample to the choice to listen", _UNIT
-        )
+        self._listened = histogram("duplex_listen_latency_s", "From a unit's last sample to response.listen", _UNIT)
         self._spoke = histogram("duplex_sound_latency_s", "From a unit's last sample to its sound", _UNIT)
         self.latency = histogram("e2e_request_latency_s", "From arrival to the last audio")
         self.queue_wait = histogram("request_queue_wait_s", "Time spent waiting for a slot")

@@ -18,12 +18,13 @@ from omnijax._moved import old_names
 from omnijax.backend import process
 from omnijax.bench import figures, machine
 from omnijax.bench.chat import ChatLoad
+from omnijax.bench.duplex import DuplexLoad
 from omnijax.bench.load import LoadGenerator
 from omnijax.bench.playtime import PLAYTIMES
 from omnijax.bench.profiles import Profile, profile_named
 from omnijax.bench.server import ERROR_PREFIX, running_server
 from omnijax.bench.target import Target
-from omnijax.bench.workload import CHAT_VARIANTS, STANDARD_REFERENCES, Run
+from omnijax.bench.workload import CHAT_VARIANTS, DUPLEX_VARIANTS, STANDARD_REFERENCES, Run
 from omnijax.errors import InputError
 from omnijax.files import replacing
 
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _MAX_LOG_LINES = 40
-_REQUEST_LINE = re.compile("[0-9a-f]{32}: (stop|length), ")
+_REQUEST_LINE = re.compile("[0-9a-f]{32}: (stop, |length, |has the session )|: client_close after ")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +130,10 @@ def _check(settings: BenchSettings) -> None:
 def _load_generator(settings: BenchSettings, target: Target, *, chats: bool = False) -> LoadGenerator:
     exact = "--random-weights" in settings.serve
     kind = ChatLoad if chats or any(run.workload in CHAT_VARIANTS for run in settings.runs) else LoadGenerator
+    if any(run.workload in DUPLEX_VARIANTS for run in settings.runs):
+        if settings.profile != "omnijax" or not (exact or settings.url):
+            raise InputError("calls are scripted, which only omnijax takes, and only with --random-weights")
+        kind = DuplexLoad
     return kind(target, _profile(settings), settings.references, timeout_s=settings.timeout_s, exact=exact)
 
 

@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from omnijax.bench.caller import Caller
 from omnijax.bench.client import Reply
 
 _MAX_MESSAGES = 5
 _BUSY_CLIENT_SHARE = 0.8
+_LINE = (
+    "{audio s/s} audio s/s, first audio {first ms} ms (p99 {p99}), {ms/frame} ms a frame, "
+    "{count} stalled, {failures[count]} failed"
+)
+_CALL_LINE = "a unit's sound after {sound p50} ms (p99 {p99}), {gaps} gaps in {units} units, {failures[count]} failed"
 
 
 def summary(replies: Sequence[Reply], wall_s: float, cpu_s: float) -> dict[str, Any]:
@@ -43,6 +49,32 @@ def summary(replies: Sequence[Reply], wall_s: float, cpu_s: float) -> dict[str, 
     }
 
 
+def of_calls(callers: Sequence[Caller], wall_s: float, cpu_s: float) -> dict[str, Any]:
+    """Returns a run's latencies, gaps and failures. The units that a call had before it failed count too."""
+    sound_ms = [1000 * each for caller in callers for each in caller.sound_s]
+    listen_ms = [1000 * each for caller in callers for each in caller.listen_s]
+    players = [player for caller in callers for player in caller.players]
+    gaps_s = [gap_s for player in players for gap_s in player.gaps_s]
+    return {
+        "sample_rate": next((caller.sample_rate for caller in callers if caller.sample_rate), None),
+        "wall_s": round(wall_s, 3),
+        "audio_s": round(sum(player.audio_s for player in players), 2),
+        "units": len(sound_ms) + len(listen_ms),
+        "speaking_units": len(sound_ms),
+        "unit_to_sound_ms": _mean_and_percentiles(sound_ms, 1) | {"max": round(max(sound_ms, default=0), 1)},
+        "unit_to_listen_ms": _mean_and_percentiles(listen_ms, 1),
+        "gaps": {
+            "count": len(gaps_s),
+            "calls": sum(any(player.gaps_s for player in caller.players) for caller in callers),
+            "worst_ms": round(1000 * max(gaps_s, default=0), 1),
+            "needed_delay_ms": round(1000 * max((player.needed_delay_s for player in players), default=0), 1),
+        },
+        "failures": failures(callers),
+        "warm_up_failures": failures([]),
+        "client_cpu_share": round(cpu_s / wall_s, 3),
+    }
+
+
 def of_neighbours(replies: Sequence[Reply]) -> dict[str, Any]:
     """Returns how the neighbours of one kind fared."""
     times_s = [reply.total_s for reply in replies if not reply.error]
@@ -61,7 +93,7 @@ def has_failures(run: dict[str, Any]) -> bool:
     return bool(run["warm_up_failures"]["count"] or any(part["failures"]["count"] for part in parts))
 
 
-def failures(replies: Sequence[Reply]) -> dict[str, Any]:
+def failures(replies: Sequence[Reply | Caller]) -> dict[str, Any]:
     """Returns how many requests failed, and how often each of the first few messages came."""
     counts = collections.Counter(reply.error for reply in replies if reply.error)
     return {"count": counts.total(), "messages": dict(list(counts.items())[:_MAX_MESSAGES])}
@@ -69,17 +101,14 @@ def failures(replies: Sequence[Reply]) -> dict[str, Any]:
 
 def describe(run: dict[str, Any]) -> str:
     """Formats one run as a line, with its failures and warnings on the lines below."""
-    cells = {title: cell(run) for title, cell in _COLUMNS.items()}
-    lines = [
-        f"{run['workload']}:{run['streams']}:{run['requests']}{_format(run)}  {cells['audio s/s']} audio s/s, "
-        f"first audio {cells['first ms']} ms (p99 {cells['p99']}), {cells['ms/frame']} ms a frame, "
-        f"{run['stalled']['count']} stalled, {run['failures']['count']} failed"
-    ]
+    cells = {title: cell(run) for title, cell in _columns_of(run).items()}
+    line = (_CALL_LINE if "gaps" in run else _LINE).format_map(run | cells | run.get("stalled", {}))
+    lines = [f"{run['workload']}:{run['streams']}:{run['requests']}{_format(run)}  {line}"]
     for key, when in (("warm_up_failures", " in the warm-up"), ("failures", "")):
         lines += [f"  {count} failed{when}: {message}" for message, count in run[key]["messages"].items()]
     for name, kind in run.get("neighbours", {}).items():
         lines += _describe_neighbours(name, kind)
-    if run["ended_early"]:
+    if run.get("ended_early"):
         lines.append(f"  {run['ended_early']} ended before their last frame")
     if run["client_cpu_share"] > _BUSY_CLIENT_SHARE and not run["failures"]["count"]:
         lines.append(f"  the client used {cells['client']} of a core, so it may be the limit here")
@@ -88,7 +117,8 @@ def describe(run: dict[str, Any]) -> str:
 
 def table(runs: Sequence[dict[str, Any]]) -> str:
     """Formats the runs as a table with a row for each."""
-    rows = [list(_COLUMNS), *([cell(run) for cell in _COLUMNS.values()] for run in runs)]
+    columns = _columns_of(runs[0]) if runs else _COLUMNS
+    rows = [list(columns), *([cell(run) for cell in columns.values()] for run in runs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     return "\n".join(lines if all(run["standard_size"] for run in runs) else [*lines, "* not the standard size"])
@@ -103,6 +133,10 @@ def _describe_neighbours(name: str, kind: dict[str, Any]) -> list[str]:
         f"p99 first audio {p99} ms; the neighbours took {_shown(kind['total_s']['mean'], '.2f')} s on average",
         *(f"    {count} failed: {message}" for message, count in kind["failures"]["messages"].items()),
     ]
+
+
+def _columns_of(run: dict[str, Any]) -> dict[str, Callable[[dict[str, Any]], str]]:
+    return _CALL_COLUMNS if "gaps" in run else _COLUMNS
 
 
 def _format(run: dict[str, Any]) -> str:
@@ -139,4 +173,17 @@ _COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
     "worst ms": lambda run: _shown(run["stalled"]["worst_ms"], ".0f"),
     "failed": lambda run: f"{run['failures']['count']}/{_num_sent(run)}",
     "client": lambda run: _shown(run["client_cpu_share"], ".0%"),
+}
+_CALL_COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "workload": _COLUMNS["workload"],
+    "calls": _COLUMNS["streams"],
+    "units": lambda run: str(run["units"]),
+    "sound p50": lambda run: _shown(run["unit_to_sound_ms"]["p50"]),
+    "p99": lambda run: _shown(run["unit_to_sound_ms"]["p99"]),
+    "listen p99": lambda run: _shown(run["unit_to_listen_ms"]["p99"]),
+    "gaps": lambda run: str(run["gaps"]["count"]),
+    "worst ms": lambda run: _shown(run["gaps"]["worst_ms"], ".0f"),
+    "delay needed": lambda run: _shown(run["gaps"]["needed_delay_ms"], ".0f"),
+    "failed": lambda run: f"{run['failures']['count']}/{run['streams']}",
+    "client": _COLUMNS["client"],
 }

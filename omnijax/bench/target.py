@@ -38,6 +38,11 @@ class Target:
         self._path = path.encode()
         self._headers = f"Host: {authority}\r\n{key}Content-Type: application/json\r\n".encode()
 
+    @property
+    def authorization(self) -> dict[str, str]:
+        """Returns the header that carries the key, if there is one."""
+        return {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+
     def at(self, route: str) -> "Target":
         """Returns another route of the same server."""
         return Target(self.url, self._api_key, route)
@@ -46,10 +51,9 @@ class Target:
         """Asks an omnijax server whether its model chats. Any other answer, or none, counts as no."""
         options: Any = {"timeout": timeout_s, **({"context": self.tls} if self.tls else {})}
         connect = http.client.HTTPSConnection if self.tls else http.client.HTTPConnection
-        key = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
         try:
             with contextlib.closing(connect(self.host, self.port, **options)) as link:
-                link.request("GET", self.at(_MODELS_ROUTE)._path.decode(), headers=key)
+                link.request("GET", self.at(_MODELS_ROUTE)._path.decode(), headers=self.authorization)
                 return json.loads(link.getresponse().read(1 << 16))["data"][0]["chats"] is True
         except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
             return False

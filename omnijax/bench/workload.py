@@ -11,6 +11,7 @@ from omnijax.errors import InputError
 
 VARIANTS = ("standard", "continuation", "uncached", "long", "voices", "voices-continuation", "neighbours")
 CHAT_VARIANTS = ("chat", "chat-media")
+DUPLEX_VARIANTS = ("duplex", "duplex-video")
 STANDARD_REFERENCES = 666
 BRIEF_FRAMES = 2  # of a request whose audio is not measured
 
@@ -19,7 +20,8 @@ TEXT_TOKENS = (24, 64)
 _TRANSCRIPT_TOKENS = 12
 _FRAMES = (35, 73)
 _LONG_FACTOR = 10
-_FEW_VOICES = dict.fromkeys(("voices", "voices-continuation", "neighbours"), 16)
+_FEW_VOICES = dict.fromkeys(("voices", "voices-continuation", "neighbours", *DUPLEX_VARIANTS), 16)
+_CALL_UNITS, _MOST_CALL_UNITS = 120, 86_400
 
 
 class Run(NamedTuple):
@@ -27,7 +29,7 @@ class Run(NamedTuple):
 
     workload: str  # one of VARIANTS
     streams: int
-    requests: int
+    requests: int  # or, of calls, how many seconds each lasts
 
 
 class BenchRequest(NamedTuple):
@@ -47,6 +49,8 @@ def standard_references(variant: str) -> int:
 
 def standard_requests(streams: int, variant: str = "standard") -> int:
     """Returns how many requests a run of the standard size makes."""
+    if variant in DUPLEX_VARIANTS:
+        return _CALL_UNITS
     if variant in CHAT_VARIANTS:
         return max(8, 4 * streams)
     if variant == "neighbours":
@@ -70,12 +74,15 @@ def parse_runs(runs: str | None, workloads: str | None, streams: str | None, req
 
 
 def _parse_run(default_requests: int | None, name: str, streams: str, requests: str | None = None) -> Run:
-    if name.strip() not in VARIANTS + CHAT_VARIANTS:
-        raise InputError(f"there is no workload {name!r}; choose from {', '.join(VARIANTS + CHAT_VARIANTS)}")
+    if name.strip() not in (known := VARIANTS + CHAT_VARIANTS + DUPLEX_VARIANTS):
+        raise InputError(f"there is no workload {name!r}; choose from {', '.join(known)}")
     width = _parse_count(streams, "streams")
     usual = default_requests or standard_requests(width, name.strip())
     count = usual if requests is None else _parse_count(requests, "requests")
-    if count < width:
+    if name.strip() in DUPLEX_VARIANTS:
+        if count > _MOST_CALL_UNITS:
+            raise InputError(f"a call may last {_MOST_CALL_UNITS} seconds, not {count}")
+    elif count < width:
         raise InputError(f"a request count of {count} cannot keep {width} streams busy; ask for at least {width}")
     return Run(name.strip(), width, count)
 

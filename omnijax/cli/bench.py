@@ -16,7 +16,7 @@ def bench(
         str | None,
         typer.Option(
             help="One or more of standard (the default), continuation, uncached, long, voices, voices-continuation "
-            "and neighbours; for a model that chats, chat and chat-media."
+            "and neighbours; for a model that chats, chat and chat-media; in full duplex, duplex and duplex-video."
         ),
     ] = None,
     runs: Annotated[
@@ -24,7 +24,12 @@ def bench(
         typer.Option(help="In place of those two: workload, streams and perhaps requests, as in standard:1,long:8:16."),
     ] = None,
     requests: Annotated[
-        int | None, typer.Option(min=1, help="In each run. By default 8 a stream and at least 1088; 32 for one stream.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="In each run. By default 8 a stream and at least 1088; 32 for one stream. "
+            "For calls, the seconds of each: 120.",
+        ),
     ] = None,
     references: Annotated[int, typer.Option(min=0, help="Different voices to clone; 0 sends none.")] = 666,
     field: Annotated[

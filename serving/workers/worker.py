@@ -89,9 +89,8 @@ def run(config: WorkerConfig, hub_end: socket.socket, ends: Sequence[socket.sock
     links = zip(ends, config.infos, config.loads, strict=True)
     engines = EnginePool([RemoteEngine(end, info, load.read) for end, info, load in links])
     model = remote_model(launch, config.name, engines, WorkerCodeCache(hub))
-    app = app_of(
-        service := service_of(model, other_names(launch, model), launch.settings, WorkerMonitor(hub), admission)
-    )
+    service = service_of(model, other_names(launch, model), launch.settings, WorkerMonitor(hub), admission)
+    app = app_of(service)
     if isinstance(service, DuplexService):
         commands.answer_call = service.calls.answer
         share_calls(service.calls, config.number, hub)

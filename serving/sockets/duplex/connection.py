@@ -8,6 +8,7 @@ from typing import Any
 import fastapi
 from starlette.exceptions import HTTPException
 
+from omnijax.errors import EngineError
 from omnijax.serving import limits
 from omnijax.serving.duplex_service import DuplexService
 from omnijax.serving.errors import Failure, Refusal
@@ -109,7 +110,8 @@ class CallConnection(Session):
         """Lets go of the call, which waits a while to be resumed."""
         if self._sending and self._ticket:
             self._sending.cancel()
-            await self._calls.ask("hang_up", self._ticket)
+            with contextlib.suppress(EngineError):
+                await self._calls.ask("hang_up", self._ticket)
 
     def parse(self, data: bytes) -> dict[str, Any]:
         if len(data) > limits.CALL_MESSAGE_BYTES:
@@ -155,7 +157,7 @@ class CallConnection(Session):
                 self.idle_limit_s, self._is_responding = batch.idle_limit_s, batch.is_responding
                 async with asyncio.timeout(limits.CALL_UNREAD_S):
                     await self._deliver(batch)
-        except TimeoutError:
+        except (TimeoutError, EngineError):  # The second says that the worker which held the call has stopped.
             self._deadline.reschedule(0)
 
     async def _deliver(self, batch: Batch) -> None:
