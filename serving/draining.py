@@ -60,17 +60,18 @@ class Server(uvicorn.Server):
         service, settings, loop = self._service, self._service.settings, asyncio.get_running_loop()
         if self._announces:
             logger.info(STOPPING, settings.drain_s)
-        service.draining, deadline = True, loop.call_later(settings.drain_s, self._cut_off)
+        service.draining, deadline = True, loop.time() + settings.drain_s
+        cutting_off = loop.call_later(settings.drain_s, self._cut_off)  # With no delay, uvloop's handle has no time.
         for server in () if settings.listen_early else self.servers:
             server.close()
         # uvicorn would close the port and the WebSockets at once.
-        while (service.sockets or service.open_requests) and loop.time() < deadline.when() and not self.force_exit:
+        while (service.sockets or service.open_requests) and loop.time() < deadline and not self.force_exit:
             await asyncio.sleep(0.05)
         if self._announces:
             log_peak_memory()
-        self.config.timeout_graceful_shutdown = int(max(deadline.when() - loop.time(), 0)) + TIDYING_S // 2
+        self.config.timeout_graceful_shutdown = int(max(deadline - loop.time(), 0)) + TIDYING_S // 2
         await super().shutdown(sockets)
-        deadline.cancel()
+        cutting_off.cancel()
 
     def _cut_off(self) -> None:
         if connections := list(self.server_state.connections):

@@ -120,7 +120,7 @@ def test_a_second_in_any_input_format_is_a_unit_of_the_same_tone(client, engine,
     first, second = engine.lines[0].pushes
     wanted = 0.3 * np.sin(2 * np.pi * 400 * np.arange(16000) / 16000)
     np.testing.assert_allclose(first.samples[400:], wanted[400:], atol=0.012)  # G.711's step, at this loudness
-    assert np.std(second.samples) == pytest.approx(0.05, rel=0.05)
+    assert LOUD[:15840].tobytes() in (second.samples * 32768).astype("<i2").tobytes()  # after the tone's last 10 ms
 
 
 @pytest.mark.parametrize(("name", "rate"), [("pcm16", 16000), ("wav", 24000), ("g711_ulaw", 8000)])
