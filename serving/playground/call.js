@@ -72,7 +72,7 @@ class Call {
       case "session.created":
       case "session.resumed":
         this.unitMs = event.session.capabilities.chunk_period_ms;
-        return say("The model is listening.");
+        return say("Connected. The model hears you, also while it speaks.");
       case "response.created":
         return (this.turn = { id: event.response_id, row: addRow(performance.now() - this.began), ms: 0, isOpen: true });
       case "response.output_audio.delta":

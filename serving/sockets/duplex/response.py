@@ -71,7 +71,7 @@ class Response:
     def __init__(self, journal: Journal, sent_as: SoundFormat | None, rate: int) -> None:
         self._journal, self._rate, self._encoder = journal, rate, sent_as and Encoder(sent_as, rate)
         self.id, self._began = new_id("resp"), time.monotonic()
-        self.item = SpokenItem(f"item_{self.id}", bool(sent_as))
+        self.item: SpokenItem = SpokenItem(f"item_{self.id}", bool(sent_as))
         self._part, self.has_spoken = self.item.content[0], False
         self._where = {"response_id": self.id, "item_id": self.item.id, "output_index": 0, "content_index": 0}
         self._text_event = "response.output_audio_transcript" if sent_as else "response.output_text"

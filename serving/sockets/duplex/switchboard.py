@@ -197,4 +197,6 @@ class Switchboard:
 
 
 def _without_call(method: str) -> Failure | Batch | None:
-    return {"resume": _EXPIRED, "pull": Batch([], ending=Ending("closed", NORMAL))}.get(method)
+    if method == "pull":
+        return Batch([], ending=Ending("closed", NORMAL))
+    return _EXPIRED if method == "resume" else None

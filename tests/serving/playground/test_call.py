@@ -47,7 +47,7 @@ def test_a_call_is_heard_seen_written_interrupted_resumed_and_ended(page, preten
         for connection in list(client.server.server_state.connections):
             connection.loop.call_soon_threadsafe(connection.transport.abort)
         expect_words(page, "#message", "Reconnecting")
-        expect_words(page, "#message", "The model is listening.")
+        expect_words(page, "#message", "Connected.")
         expect(page.locator(".turn")).to_have_count(2)
 
         page.click("#call")
