@@ -79,6 +79,7 @@ class NameTable(Generic[Model]):
     make: Callable[[Init], Model]
     rules: Rules
     unused: Mapping[str, Shape] = dataclasses.field(default_factory=dict)  # may be stored, and are never read
+    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)  # those of them that are tied, and to what
 
     @property
     def required(self) -> dict[str, Shape]:

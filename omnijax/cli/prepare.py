@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from omnijax.cli.flags import Codec, Model
+from omnijax.cli.flags import Codec, Model, Variant
 from omnijax.cli.support import progress_shown
 from omnijax.errors import InputError
 
@@ -23,6 +23,7 @@ def prepare(
     encode_again: Annotated[
         bool, typer.Option("--encode-again", help="Ignores a record's codes wherever it also names the clip.")
     ] = False,
+    variant: Variant = None,
 ) -> None:
     """Encode clips into the codes that a model trains on."""
     from omnijax.training import preparation
@@ -35,6 +36,7 @@ def prepare(
             output,
             model or "demo",
             codec=codec,
+            variant=variant,
             dtype=dtype,
             encoding=encoding,
             encode_again=encode_again,

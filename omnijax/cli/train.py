@@ -1,4 +1,4 @@
-"""Defines `omnijax train`, which trains a Local talker."""
+"""Defines `omnijax train`, which trains a talker."""
 
 import dataclasses
 import functools
@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from omnijax.backend.process import deferred_signals
-from omnijax.cli.flags import Codec, Dtype, Model
+from omnijax.cli.flags import Codec, Dtype, Model, Variant
 from omnijax.cli.support import progress_shown, require_extra
 from omnijax.errors import InputError
+from omnijax.models.recipe import Recipe
 from omnijax.training.settings import TrainingSettings
 
 logger = logging.getLogger(__name__)
@@ -37,14 +38,16 @@ def train(
         int | None, typer.Option(help="Records are packed into sequences this long. By default about 1024.")
     ] = None,
     learning_rate: Annotated[
-        float | None, typer.Option(help="By default 2e-5; 2e-4 with LoRA; 1e-3 from scratch.")
+        float | None, typer.Option(help="By default the authors'; 2e-4 with LoRA; 1e-3 from scratch.")
     ] = None,
     warmup_steps: Annotated[int, typer.Option(help="The rate rises over these.")] = TrainingSettings.warmup_steps,
     decay_fraction: Annotated[
         float, typer.Option(help="The rate falls to 0 over this last part of the run.")
     ] = TrainingSettings.decay_fraction,
     weight_decay: Annotated[float, typer.Option(help="AdamW's.")] = TrainingSettings.weight_decay,
-    adam_epsilon: Annotated[float | None, typer.Option(help="By default 1e-4; 1e-8 with LoRA or from scratch.")] = None,
+    adam_epsilon: Annotated[
+        float | None, typer.Option(help="By default the authors'; 1e-8 with LoRA or from scratch.")
+    ] = None,
     max_grad_norm: Annotated[
         float, typer.Option(help="Clips the gradient; 0 does not.")
     ] = TrainingSettings.max_grad_norm,
@@ -52,8 +55,12 @@ def train(
         float, typer.Option(help="On the backbone's input and residual branches.")
     ] = TrainingSettings.dropout,
     loss_weights: Annotated[
-        str, typer.Option(help="Of the stop decision and of all codes, or of the stop decision and each codebook.")
-    ] = TrainingSettings.loss_weights,
+        str,
+        typer.Option(
+            help="Of the stop decision and of all codes, or of the stop decision and each codebook.",
+            show_default="the authors': 1,32, or 1,1 for Audio8",
+        ),
+    ] = Recipe._field_defaults["loss_weights"],
     remat: Annotated[bool, typer.Option(help="Saves memory by running each layer again for its gradient.")] = True,
     seed: Annotated[int, typer.Option(help="Of new weights, the data's order and dropout.")] = TrainingSettings.seed,
     validation: Annotated[Path | None, typer.Option(help="Prepared records to validate on.")] = None,
@@ -72,11 +79,14 @@ def train(
     process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator, from 0.")] = None,
     codec: Codec = None,
     dtype: Dtype = None,
+    variant: Variant = None,
 ) -> None:
-    """Fine-tune a Local talker, fully or with LoRA, or train one from a config."""
+    """Fine-tune a model that speaks, fully or with LoRA, or train one from a config."""
     settings = TrainingSettings(
         **{field.name: context.params[field.name] for field in dataclasses.fields(TrainingSettings)}
     )
+    if (source := context.get_parameter_source("loss_weights")) and source.name == "DEFAULT":
+        settings = dataclasses.replace(settings, loss_weights=None)
     require_extra("train")
     if model is None:
         logger.warning("Training the built-in demo voice. For MOSS-TTS, choose the model `local` (-m local).")
@@ -103,6 +113,7 @@ def train(
             model or "demo",
             settings,
             codec=codec,
+            variant=variant,
             validation=validation,
             progress=show,
             should_stop=should_stop,

@@ -31,7 +31,7 @@ def convert(
         parts = with_codec(parts, source, codec, every_file=True)
         tables = dict(zip(("talker", "codec"), checked_pair(parts["talker"], parts["codec"]), strict=True))
         if parts["codec"].is_bundled:
-            parts = {"talker": _with_codec_file(parts["talker"], parts["codec"])}
+            parts = {"talker": with_codec_file(parts["talker"], parts["codec"])}
     elif codec is not None or variant is not None:
         raise CheckpointError(f"{os.fspath(source)} is itself a {min(parts)}, so it takes no --codec or --variant")
     else:
@@ -53,7 +53,7 @@ def convert(
     write_store(folder, parts, advance)
 
 
-def _with_codec_file(talker: Checkpoint, codec: Checkpoint) -> Checkpoint:
+def with_codec_file(talker: Checkpoint, codec: Checkpoint) -> Checkpoint:
     """Returns a talker with a bundled codec among its files. Kept as it is, that file can be exported bit for bit."""
     bundled = family_of(codec.config).bundled_codec
     assert bundled

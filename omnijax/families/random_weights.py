@@ -15,7 +15,6 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.published import INDEX, WEIGHTS
 from omnijax.convert.safetensors_file import DTYPES, write_safetensors
 from omnijax.convert.table import Shape
-from omnijax.families.moss_local.weights import tied_to
 from omnijax.families.registry import family_of
 
 _VALUES_PER_JOB = 1 << 20
@@ -49,7 +48,7 @@ def write_random_checkpoint(
         def values(name: str) -> np.ndarray:
             if fixed and name in fixed:
                 return np.broadcast_to(fixed[name], tensors[name].shape)
-            return _random(name, tensors[name], pool)
+            return _random(table.copies.get(name, name), tensors[name], pool)
 
         for file in files:
             write_safetensors(folder / file, {n: info for n, info in tensors.items() if weight_map[n] == file}, values)
@@ -61,7 +60,7 @@ def _random(name: str, info: TensorInfo, pool: concurrent.futures.Executor) -> n
 
     def fill(start: int) -> None:
         piece = out[start : start + _VALUES_PER_JOB]
-        rng = np.random.default_rng([zlib.crc32(tied_to(name).encode()), start])
+        rng = np.random.default_rng([zlib.crc32(name.encode()), start])
         piece[:] = rng.standard_normal(len(piece), np.float32) * spread + mean
 
     list(pool.map(fill, range(0, len(out), _VALUES_PER_JOB)))

@@ -61,7 +61,7 @@ def open_part(source: Source, role: str, *, every_file: bool = False) -> Checkpo
 
     def check(config: ConfigFile) -> None:
         family = family_of(config)
-        _check_role([family.role, *["codec"] * bool(family.bundled_codec)], role, source)
+        check_role([family.role, *["codec"] * bool(family.bundled_codec)], role, source)
 
     parts = open_source(source, every_file=every_file, check=check)
     return part_of(_with_bundled_codec(parts) if role == "codec" else parts, role, source)
@@ -110,11 +110,12 @@ def _with_bundled_codec(parts: dict[str, Checkpoint]) -> dict[str, Checkpoint]:
 
 def part_of(parts: dict[str, Checkpoint], role: str, source: Source) -> Checkpoint:
     """Returns the checkpoint of `role`: "talker", "codec", "transcriber" or "chat". Raises if `source` has none."""
-    _check_role(list(parts), role, source)
+    check_role(list(parts), role, source)
     return parts[role]
 
 
-def _check_role(roles: list[str], role: str, source: Source) -> None:
+def check_role(roles: list[str], role: str, source: Source) -> None:
+    """Raises unless `role` is among the `roles` that `source` has, and says what it is good for."""
     if role not in roles:
         use = next((f"; {_USES[own]}" for own in roles if own in _USES and role in _USES), "")
         own, needed = (" and ".join(each).replace("chat", "chat model") for each in (roles, [role]))

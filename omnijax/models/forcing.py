@@ -20,7 +20,7 @@ class Forced(NamedTuple):
     text_logits: jax.Array | None = None
     """Holds the scores [rows, choices] by which the authors' loss judges a row's text id, if it does."""
     text_choice: jax.Array | None = None
-    """Says which of those choices each row is."""
+    """Says which of those choices each row is, or -1 for none."""
     learnt_logits: jax.Array | None = None
     """Holds the scores by which the authors' loss judges the codes, if those are not `logits`."""
 

@@ -12,6 +12,7 @@ from flax import nnx
 
 from omnijax.backend.program import State, UsersFunction
 from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
+from omnijax.models.recipe import Recipe
 from omnijax.models.sampling import Sampling, adjust_codes
 from omnijax.models.transformer import PagedTransformer
 from omnijax.pallas_kernels import Segments
@@ -37,6 +38,8 @@ class TalkerModel(nnx.Module, abc.ABC):
 
     If not, the host looks at each frame first, and plays those whose codes all lie within the codebooks.
     """
+    recipe = Recipe()
+    """Says how `omnijax train` weighs the scores that `force` gives."""
 
     adjustment: UsersFunction | None = None
     """Holds the user's `adjust_logits`, which `draw_frame` applies through `adjusted`."""

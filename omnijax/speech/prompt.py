@@ -56,6 +56,14 @@ class Turn(NamedTuple):
     drawn: Sequence[np.ndarray] = ()  # its frames, played or not, if the talker is not steady
 
 
+class Utterance(NamedTuple):
+    """Holds one turn of a conversation that a talker is trained on."""
+
+    role: str  # "user" or "assistant"
+    text: str
+    frames: np.ndarray  # int32 [frames, Q]
+
+
 class PromptBuilder(abc.ABC):
     """Builds one family's prompts, and says which options and references the family takes."""
 
@@ -91,6 +99,10 @@ class PromptBuilder(abc.ABC):
         They are as the authors' training data has them, or `as_drawn`, as the talker would have drawn them.
         """
         raise NotImplementedError(f"{type(self).__name__} cannot lay speech out as rows")
+
+    def lay_out_conversation(self, references: SpeakerCodes, utterances: Sequence[Utterance]) -> Layout:
+        """Returns the rows of a conversation, in which the assistant's speech is learnt. The family `converses`."""
+        raise NotImplementedError(f"{type(self).__name__} cannot lay a conversation out as rows")
 
     def pieces(self, text: str, most: int, *, by_sentence: bool) -> list[str]:
         """Cuts a text into pieces of up to `most` letters' worth, one for each prompt."""

@@ -14,26 +14,26 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.store import is_store
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
-from omnijax.families.moss_local.model import LocalTalker
-from omnijax.families.moss_local.prompts import LocalPrompts
-from omnijax.families.moss_local.weights import local_table
-from omnijax.families.registry import checked_table
-from omnijax.families.sources import ALIASES, named_codec, open_part, open_source, part_of
-from omnijax.text.tokenizer import Tokenizer
+from omnijax.families.registry import PROMPT_BUILDERS, checked_table, family_of, with_variant
+from omnijax.families.sources import ALIASES, check_role, named_codec, open_source, part_of, with_codec
+from omnijax.models.interfaces import TalkerModel
+from omnijax.speech.prompt import PromptBuilder
+from omnijax.text.tokenizer import open_tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """Holds the Local talker that training starts from, and says where its codec is."""
+    """Holds the talker that training starts from, and says where its codec is."""
 
     talker: Checkpoint  # with no tensors, if there is only a config
-    table: NameTable[LocalTalker]
+    table: NameTable[TalkerModel]
     codec: Checkpoint | str | None  # given or converted with it; None means the one that it names
 
-    def prompts(self) -> LocalPrompts:
+    def prompts(self) -> PromptBuilder:
         """Returns the prompt builder that serving uses for this talker."""
+        builder = PROMPT_BUILDERS[self.talker.variant or self.talker.config.get("model_type")]
         try:
-            return LocalPrompts(self.table.abstract("float32"), Tokenizer(self.talker.file("tokenizer.json")))
+            return builder(self.table.abstract("float32"), open_tokenizer(self.talker.tokenizer_file()))
         except ValueError as error:
             raise CheckpointError(f"{self.talker.name}: {error}") from None
 
@@ -41,7 +41,7 @@ class Base:
         """Opens the talker's codec, and downloads it if need be."""
         if isinstance(self.codec, Checkpoint):
             return self.codec
-        return open_part(self.codec or named_codec(self.talker), "codec")
+        return with_codec({"talker": self.talker}, self.talker.name, self.codec)["codec"]
 
     def codec_to_keep(self) -> Checkpoint | None:
         """Returns the codec that a trained model must carry because it could not find it by name, or None."""
@@ -53,7 +53,7 @@ class Base:
         return self.open_codec()
 
 
-def open_base(model: str, codec: str | None = None) -> Base:
+def open_base(model: str, codec: str | None = None, variant: str | None = None) -> Base:
     """Opens the talker to train. `model` is what `-m` takes, or a config.json or its folder with no weights."""
     path = Path(os.path.expanduser(ALIASES.get(model, model)))
     folder = path.parent if path.is_file() else path
@@ -62,12 +62,15 @@ def open_base(model: str, codec: str | None = None) -> Base:
         # Its folder may hold anything, such as the clips, so only the files that belong to a model are taken.
         files = {file.name: file for file in sorted(folder.iterdir()) if file.is_file() and _is_model_file(file.name)}
         files["config.json"] = path if path.is_file() else path / "config.json"
-        parts = {"talker": Checkpoint(str(path), files, {}, {}, dict[str, np.ndarray]().__getitem__)}
+        config = ConfigFile.read(files["config.json"])
+        if (bundled := family_of(config).bundled_codec) and (folder / bundled.file(config)).is_file():
+            files[bundled.file(config)] = folder / bundled.file(config)
+        parts = {"talker": Checkpoint(str(folder), files, {}, {}, dict[str, np.ndarray]().__getitem__)}
     else:
-        parts = open_source(model, every_file=True, check=functools.partial(_check_trainable, model))
-    _check_trainable(model, (talker := part_of(parts, "talker", model)).config)
-    table = checked_table(talker) if talker.tensors else local_table(talker.config, ())
-    return Base(talker, table, codec or parts.get("codec"))
+        parts = open_source(model, every_file=True, check=functools.partial(_check_is_talker, model))
+    _check_is_talker(model, (talker := part_of(parts, "talker", model)).config)
+    table = checked_table(talker) if talker.tensors else family_of(talker.config).table(talker.config, ())
+    return Base(with_variant(talker, variant), table, codec or parts.get("codec"))
 
 
 def fingerprint(checkpoint: Checkpoint, *, weights: bool = True) -> str:
@@ -79,9 +82,8 @@ def fingerprint(checkpoint: Checkpoint, *, weights: bool = True) -> str:
     return digest.hexdigest()[:16]
 
 
-def _check_trainable(model: str, config: ConfigFile) -> None:
-    if (kind := config.get("model_type")) != "moss_tts_local":
-        raise CheckpointError(f"{model} is of type {kind}, and only the Local talker (moss_tts_local) can be trained")
+def _check_is_talker(model: str, config: ConfigFile) -> None:
+    check_role([family_of(config).role], "talker", model)
 
 
 def _is_model_file(name: str) -> bool:

@@ -23,6 +23,7 @@ SYNONYMS = {
 }
 """Lists other tools' names for the two keys that every record needs. The first one present wins."""
 
+_NEEDED = SYNONYMS | {"text": (*SYNONYMS["text"], "ambient_sound")}  # A sound effect has that in place of a text.
 _SAMPLE_LINES = 100
 _REFERENCE = re.compile("ref|prompt|speaker")
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese
@@ -47,7 +48,7 @@ def find_columns(lines: list[str], path: Path) -> Columns:
     for delimiter, rows in tables.items():
         for header in rows[: LINES_ABOVE_A_HEADER + 1]:
             names = list(map(column_name, header[1]))
-            if all(set(names) & set(known) for known in SYNONYMS.values()):
+            if all(set(names) & set(known) for known in _NEEDED.values()):
                 return Columns(delimiter, header, names)
 
     marks = [found[0] for line in sample if (found := re.search(r"[|\t]", line) or re.search(r"[;,]", line))]
@@ -93,7 +94,7 @@ def _completed_names(header: Row, records: list[list[str]], path: Path) -> list[
         if len(clips) == 1:
             names[clips[0]] = "audio"
     roles = {"audio": "clip", "text": "text"}
-    if advice := [f"the {roles[key]}'s column `{key}`" for key in roles if not set(names) & set(SYNONYMS[key])]:
+    if advice := [f"the {roles[key]}'s column `{key}`" for key in roles if not set(names) & set(_NEEDED[key])]:
         quoted = ", ".join(f"{cell!r:.40}" for cell in header[1][:20])
         raise InputError(f"{path}, line {header[0]}: the header has {quoted}; call {' and '.join(advice)}")
     return names

@@ -1,20 +1,22 @@
 """Packs prepared records into batches. The batch of a step depends only on the records, the seed and the step."""
 
 import bisect
+import functools
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
 
 from omnijax.errors import InputError
+from omnijax.speech.prompt import PromptBuilder, Utterance
 from omnijax.training.base import Base
 from omnijax.training.loss import IGNORED, Batch
 from omnijax.training.manifest import read_manifest
-from omnijax.training.records import parse_record
+from omnijax.training.records import Record, RecordParser
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +24,10 @@ _MAX_FAULTS_LOGGED = 20
 
 
 class Example(NamedTuple):
-    """Holds one record as rows: the prompt that serving would build, the speech, and the row that ends it."""
+    """Holds one record as rows: the prompt that serving would build, the speech, and the rows that end it."""
 
     rows: np.ndarray  # int32 [rows, 1 + Q]
-    prompt_rows: int
+    learnt: np.ndarray  # bool, of the same shape: the entries that are labels
 
     @property
     def length(self) -> int:
@@ -35,23 +37,17 @@ class Example(NamedTuple):
 
 def read_examples(path: Path, base: Base, sequence_rows: int | None) -> list[Example]:
     """Reads every record of a prepared file. Raises if any is bad, after logging the first bad ones."""
-    config, prompts = base.table.abstract("float32").config, base.prompts()
-    end = np.array([config.tokens.audio_end, *[config.tokens.audio_pad] * config.num_codebooks], np.int32)
-    limit = f"--sequence-rows is {sequence_rows}" if sequence_rows else f"the model holds {config.max_rows}"
+    talker, prompts = base.table.abstract("float32"), base.prompts()
+    parser, most_rows = RecordParser(talker, prompts), min(sequence_rows or talker.max_rows, talker.max_rows)
+    limit = f"--sequence-rows is {most_rows}" if most_rows == sequence_rows else f"the model holds {most_rows}"
     examples, faults, characters = [], 0, set[str]()
     for entry in read_manifest(path):
         try:
-            record = parse_record(entry.fields(), config.num_codebooks, config.codebook_size)
-            references = [codes for codes in record.references if not isinstance(codes, str)]
-            if isinstance(record.speech, str) or len(references) < len(record.references):
-                raise InputError("it has a clip with no codes; run `omnijax prepare` first")
-            prompt = prompts.build(record.text, references, record.options).rows
-            spoken = np.insert(record.speech, 0, config.tokens.assistant_slot, axis=1)
-            example = Example(np.vstack([prompt, spoken, end]), len(prompt))
-            if example.length > (sequence_rows or config.max_rows):
+            example = _example(record := parser.parse(entry), prompts)
+            if example.length > most_rows:
                 raise InputError(f"it takes {example.length} rows, and {limit}")
             examples.append(example)
-            characters.update(record.text)
+            characters.update(*(turn.text or "" for turn in record.turns))
         except InputError as error:
             if (faults := faults + 1) <= _MAX_FAULTS_LOGGED:
                 logger.warning("%s: %s", entry.where, error)
@@ -60,6 +56,19 @@ def read_examples(path: Path, base: Base, sequence_rows: int | None) -> list[Exa
     if unknown := prompts.tokenizer.unknown_characters("".join(sorted(characters))):
         logger.warning("%s has characters that the tokenizer cannot read: %r", path, unknown[:40])
     return examples
+
+
+def _example(record: Record, prompts: PromptBuilder) -> Example:
+    """Lays a record out as rows."""
+    if any(isinstance(sound, str) for sound in record.sounds):
+        raise InputError("it has a clip with no codes; run `omnijax prepare` first")
+    coded: Any = record
+    first, *later = utterances = [Utterance(*turn) for turn in coded.turns]
+    if later:
+        layout = prompts.lay_out_conversation(coded.references, utterances)
+    else:
+        layout = prompts.lay_out(prompts.build(first.text, coded.references, record.options), first.frames)
+    return Example(layout.rows, layout.learnt)
 
 
 def digest(examples: Sequence[Example]) -> str:
@@ -111,23 +120,20 @@ class Batches:
         return self._batched(endless[first_step * self._batch_size : steps * self._batch_size])
 
     def _batched(self, sequences: grain.MapDataset) -> Iterator[Batch]:
-        batches = sequences.batch(self._batch_size, batch_fn=self._lay_out)
+        batches = sequences.batch(self._batch_size, batch_fn=functools.partial(batch_of, shape=self._shape))
         return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
 
-    def _lay_out(self, sequences: Sequence[list[Example]]) -> Batch:
-        """Writes the examples of each sequence end to end into one padded batch."""
-        wide = (*self._shape, sequences[0][0].rows.shape[1])
-        batch = Batch(
-            np.zeros(wide, np.int32), np.full(wide, IGNORED, np.int32), *np.zeros((2, *self._shape), np.int32)
-        )
-        for index, examples in enumerate(sequences):
-            start = 0
-            for number, example in enumerate(examples, 1):
-                end, labels = start + example.length, example.rows[example.prompt_rows :]
-                batch.rows[index, start:end] = example.rows[:-1]
-                batch.labels[index, end - len(labels) : end] = labels
-                batch.labels[index, end - 1, 1:] = IGNORED
-                batch.examples[index, start:end] = number
-                batch.positions[index, start:end] = np.arange(example.length)
-                start = end
-        return batch
+
+def batch_of(sequences: Sequence[Sequence[Example]], shape: tuple[int, int]) -> Batch:
+    """Writes the examples of each sequence end to end into one padded batch of `shape`, which is (sequences, rows)."""
+    wide = (*shape, sequences[0][0].rows.shape[1])
+    batch = Batch(np.zeros(wide, np.int32), np.full(wide, IGNORED, np.int32), *np.zeros((2, *shape), np.int32))
+    for index, examples in enumerate(sequences):
+        start = 0
+        for number, example in enumerate(examples, 1):
+            place = index, slice(start, start := start + example.length)
+            batch.rows[place] = example.rows[:-1]
+            batch.labels[place] = np.where(example.learnt, example.rows, IGNORED)[1:]
+            batch.examples[place] = number
+            batch.positions[place] = np.arange(example.length)
+    return batch

@@ -7,6 +7,7 @@ import numpy as np
 
 from omnijax.backend import runtime
 from omnijax.backend.program import Program
+from omnijax.engine.codec import audio_frames
 from omnijax.models.interfaces import CodecModel
 from omnijax.pallas_kernels import Segments
 
@@ -33,7 +34,7 @@ def encode_all(codec: CodecModel, clips: Iterable[tuple[Key, np.ndarray]]) -> It
     hop, channels, size = codec.format.hop, codec.format.channels, 256 if runtime.on_gpu() else 64
     program = Program("encode_all", lambda model, state, inputs: model.encode(inputs[0], state, inputs[1])[::-1], codec)
     state, clip_codes = codec.empty_encoder_state(_SLOTS), []
-    framed = ((key, clip.T[: clip.shape[1] // hop * hop].reshape(-1, hop, channels)) for key, clip in clips)
+    framed = ((key, audio_frames(clip, codec.format)) for key, clip in clips)
     for pieces in _batches(framed, size):
         audio, segments = np.zeros((size, hop, channels), np.float32), np.zeros((3, _SLOTS), np.int32)
         segments[:, : len(pieces)] = np.transpose([(p.slot, p.position, len(p.frames)) for p in pieces])

@@ -43,7 +43,8 @@ def run_layers(
     A row sees the rows up to itself that `mask` [sequences, rows, rows] allows.
     """
     config, shape = transformer.config, x.shape
-    angles = rope_angles(jnp.broadcast_to(positions, shape[:2]).reshape(-1), config.head_dim, config.rope_base)
+    positions = jnp.broadcast_to(positions, shape[:2]).reshape(-1)
+    angles = rope_angles(positions, config.head_dim, config.rope_base, rounded=config.rounded_rope)
 
     def attend(
         query: jax.Array, key: jax.Array, value: jax.Array, cache: jax.Array, _: object

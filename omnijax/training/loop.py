@@ -46,6 +46,7 @@ def train(
     settings: TrainingSettings,
     *,
     codec: str | None = None,
+    variant: str | None = None,
     validation: Path | None = None,
     progress: Progress = lambda step, steps, figures: None,
     should_stop: Callable[[int], bool] = lambda step: False,
@@ -66,16 +67,15 @@ def train(
     else:
         # Only process 0 fills JAX's cache. A step that it loads from there can wait for ever for one that was compiled.
         runtime.disable_compilation_cache()
-    with _opened_base(model, codec) as base, contextlib.ExitStack() as stack:
+    with _opened_base(model, codec, variant) as base, contextlib.ExitStack() as stack:
         if not (base.talker.tensors or settings.from_scratch):
             raise CheckpointError(f"{model} has no weights; add --from-scratch to train a new model of its sizes")
-        if base.talker.config.get("local_text_head_mode", default="binary") != "binary":
-            raise CheckpointError(f"{model}: only a talker whose local_text_head_mode is binary can be trained")
         if codec and jax.process_count() == 1:
             checked_codec(base.talker, base.table, base.open_codec())  # now, and not after the training
         settings, batches, held_out, data_digest = _plan(records, validation, base, settings)
         model_digest, earlier = fingerprint(base.talker, weights=not settings.from_scratch), folder.description()
-        description = Description(model, model_digest, data_digest, settings, earlier.model_step if earlier else None)
+        model_step, variant = earlier.model_step if earlier else None, base.talker.variant
+        description = Description(model, model_digest, data_digest, settings, model_step, variant)
         steps = Steps(base.table, settings, jax.devices())
 
         folder.check_resumable(description)
@@ -99,7 +99,7 @@ def train(
                 "a step does not fit in memory; lower --batch-size or --sequence-rows, or use --lora-rank"
             ) from error
         if finished and is_first_process:
-            _call_outside_cluster(folder.write_model, model, codec)
+            _call_outside_cluster(folder.write_model, model, codec, variant)
             folder.describe(dataclasses.replace(description, model_step=settings.steps))
         multihost_utils.sync_global_devices("written")
     return finished
@@ -109,7 +109,8 @@ def _plan(
     records: Path, validation: Path | None, base: Base, settings: TrainingSettings
 ) -> tuple[TrainingSettings, data.Batches, data.Batches, str]:
     """Returns the settings with every default filled in, the training and validation batches, and the data's digest."""
-    settings = dataclasses.replace(settings.with_usual_rates(), dtype=runtime.resolve_dtype(settings.dtype).name)
+    settings = settings.following(base.table.abstract("float32").recipe)
+    settings = dataclasses.replace(settings, dtype=runtime.resolve_dtype(settings.dtype).name)
     examples = data.shuffled(data.read_examples(records, base, settings.sequence_rows), settings.seed)
     settings = settings.with_defaults(hold_out=0 if validation else min(len(examples) // 20, _MOST_HELD_OUT))
     held_out, examples = examples[: settings.hold_out], examples[settings.hold_out :]
@@ -155,7 +156,8 @@ def _run_steps(
         def validate(step: int) -> None:
             parts = [steps.validate(state["weights"], frozen, steps.place(batch)) for batch in held_out.once()]
             if parts:
-                reporter.report_validation(step, Totals(*np.sum(jax.device_get(parts), axis=0)), steps.channel_weights)
+                summed = Totals(*np.sum(jax.device_get(parts), axis=0))
+                reporter.report_validation(step, steps.loss(summed), summed)
 
         if not first_step and not settings.from_scratch:
             validate(0)
@@ -212,12 +214,13 @@ class _Reporter:
         self._write("train", step, metrics.loss, metrics.channel_losses, more)
         self._progress(step, steps, f"loss {metrics.loss:.4f}, {speed:,.0f} rows/s")
 
-    def report_validation(self, step: int, totals: Totals, channel_weights: list[float]) -> None:
+    def report_validation(self, step: int, loss: jax.Array, totals: Totals) -> None:
         """Reports the validation losses after `step`."""
-        loss, (stop, *codes) = totals.loss(channel_weights), np.asarray(totals.channel_losses)
+        stop, *codes = np.asarray(totals.channel_losses)
         self._write("validation", step, loss, [stop, *codes], {})
         by_codebook = " ".join(f"{value:.2f}" for value in codes)
-        logger.info("Step %d: validation loss %.4f (stop %.3f, codebooks %s)", step, loss, stop, by_codebook)
+        of_stop = f"stop {stop:.3f}, " if totals.labels[0] else ""
+        logger.info("Step %d: validation loss %.4f (%scodebooks %s)", step, loss, of_stop, by_codebook)
         self._since = time.monotonic()
 
     def close(self) -> None:
@@ -233,18 +236,18 @@ class _Reporter:
 
 
 @contextlib.contextmanager
-def _opened_base(model: str, codec: str | None) -> Iterator[Base]:
+def _opened_base(model: str, codec: str | None, variant: str | None) -> Iterator[Base]:
     """Opens the talker to train. In a cluster a converted one is read from a temporary export, without Orbax."""
     if jax.process_count() == 1 or not is_store(Path(model)):
-        yield open_base(model, codec)
+        yield open_base(model, codec, variant)
         return
     with tempfile.TemporaryDirectory() as folder:
-        _call_outside_cluster(_export_talker, model, Path(folder))
-        yield open_base(folder, codec)
+        _call_outside_cluster(_export_talker, model, variant, Path(folder))
+        yield open_base(folder, codec, variant)
 
 
-def _export_talker(model: str, folder: Path) -> None:
-    export(open_base(model).talker, folder)
+def _export_talker(model: str, variant: str | None, folder: Path) -> None:
+    export(open_base(model, variant=variant).talker, folder)
 
 
 def _call_outside_cluster(function: Callable[..., None], *arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Computes the Local talker's loss, as the authors define it."""
+"""Computes a talker's loss, as its authors define it."""
 
 import dataclasses
 import functools
@@ -8,12 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from omnijax.families.moss_local.model import LocalTalker
-from omnijax.models.forcing import look_up
+from omnijax.models.forcing import Operations, look_up
+from omnijax.models.interfaces import TalkerModel
+from omnijax.models.layers import project
+from omnijax.models.recipe import Averaging
+from omnijax.models.transformer import Transformer
 from omnijax.pallas_kernels import use_implementation
 from omnijax.training.forward import Adapter, Mode, run_layers
 
 IGNORED = -100
+
+Adapters = Mapping[str, Mapping[str, Adapter]]
+"""Holds the adapters of "backbone" and of "depth", if they have any, by the name of the product."""
 
 
 class Batch(NamedTuple):
@@ -26,7 +32,7 @@ class Batch(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Holds the summed cross-entropy and the label count, each [1 + Q]: the stop decision, then each codebook."""
+    """Holds the summed cross-entropy and the label count, each [1 + Q]: the text id, then each codebook."""
 
     entropy: jax.Array
     labels: jax.Array
@@ -36,41 +42,52 @@ class Totals(NamedTuple):
         """Returns the mean cross-entropy of each channel."""
         return self.entropy / jnp.maximum(self.labels, 1)
 
-    def loss(self, channel_weights: Sequence[float]) -> jax.Array:
-        """Returns the weighted mean loss of the channels that have labels."""
-        weights = jnp.asarray(channel_weights) * (self.labels > 0)
-        return (weights * self.channel_losses).sum() / jnp.maximum(weights.sum(), 1e-30)
+    def loss(self, channel_weights: Sequence[float], averaging: Averaging = "channels") -> jax.Array:
+        """Returns the weighted loss of the channels that have labels."""
+        weights = jnp.asarray(channel_weights) * (self.labels if averaging == "labels" else self.labels > 0)
+        summed = (weights * self.channel_losses).sum()
+        return summed if averaging == "none" else summed / jnp.maximum(weights.sum(), 1e-30)
 
 
-def totals(model: LocalTalker, batch: Batch, adapters: Mapping[str, Mapping[str, Adapter]], mode: Mode) -> Totals:
-    """Runs the backbone and depth model teacher-forced, and sums their losses.
+def totals(model: TalkerModel, batch: Batch, adapters: Adapters, mode: Mode) -> Totals:
+    """Sums the cross-entropy of each channel's labels."""
+    entropy, counted = _judged(model, batch, adapters, mode)
+    return Totals(entropy.sum(axis=0), counted.sum(axis=0))
 
-    `adapters` may have an entry for "backbone" and one for "depth".
-    """
-    dtype, tokens, channels = model.depth.dtype, model.config.tokens, batch.rows.shape[-1]
-    labels, tables = batch.labels.reshape(-1, channels), model.audio_tables[...]
-    stops, codes = labels[:, 0] == tokens.audio_end, jnp.maximum(labels[:, 1:], 0)
-    counted = jnp.column_stack([stops | (labels[:, 0] == tokens.assistant_slot), labels[:, 1:] != IGNORED])
 
-    precision = "highest" if dtype == jnp.float32 else None
-    lookup = functools.partial(_look_up, precision)
+def entropies(model: TalkerModel, batch: Batch) -> jax.Array:
+    """Returns the cross-entropy of each label, [sequences, rows, 1 + Q], and 0 where there is none."""
+    return _judged(model, batch, {}, Mode())[0].reshape(batch.labels.shape)
 
+
+def _judged(model: TalkerModel, batch: Batch, adapters: Adapters, mode: Mode) -> tuple[jax.Array, jax.Array]:
+    """Runs the talker teacher-forced. Returns each label's cross-entropy and whether it counts, each [rows, 1 + Q]."""
+    dtype, channels = model.backbone.dtype, batch.rows.shape[-1]
+    labels, precision = batch.labels.reshape(-1, channels), "highest" if dtype == jnp.float32 else None
+
+    def run_depth(depth: Transformer, x: jax.Array) -> jax.Array:
+        without_dropout = dataclasses.replace(mode, dropout=0)
+        return run_layers(depth, x, jnp.arange(x.shape[1]), None, adapters.get("depth", {}), without_dropout)
+
+    # The logits are widened afterwards. Asking the product for float32 would put its two gradients in float32 too.
+    operations = Operations(
+        run_depth, functools.partial(_look_up, precision), lambda x, head: project(x, head.astype(dtype))
+    )
     # The kernels have no gradients.
     with use_implementation("reference"), jax.default_matmul_precision(precision):
-        x = model.embed(batch.rows.reshape(-1, channels), lookup).reshape(*batch.examples.shape, -1)
+        x = model.embed(batch.rows.reshape(-1, channels), operations.look_up).reshape(*batch.examples.shape, -1)
         mask = batch.examples[:, :, None] == batch.examples[:, None, :]
         hidden = run_layers(model.backbone, x, batch.positions, mask, adapters.get("backbone", {}), mode)
+        # No code that has a label is drawn after one that has none, so any code can stand in for those.
+        forced = model.force(hidden.reshape(len(labels), -1), jnp.maximum(labels, 0), operations)
 
-        earlier = jnp.where(counted[:, 1:-1, None], lookup(tables[:-1], codes[:, :-1]), 0)
-        inputs = jnp.concatenate([hidden.reshape(len(labels), 1, -1), earlier], axis=1)
-        depth_mode = dataclasses.replace(mode, dropout=0)
-        outputs = run_layers(model.depth, inputs, jnp.arange(channels - 1), None, adapters.get("depth", {}), depth_mode)
-
-        heads = tables if model.audio_heads is None else model.audio_heads[...]
-        logits = jnp.einsum("rqw,qkw->qrk", outputs.astype(dtype), heads.astype(dtype))
-        stop_entropy = _cross_entropy(model.stop_head(outputs[:, 0], jnp.float32), stops)
-    entropy = jnp.column_stack([stop_entropy, _cross_entropy(logits, codes.T).T])
-    return Totals(jnp.where(counted, entropy, 0).sum(axis=0), counted.sum(axis=0))
+    codes = _cross_entropy(forced.logits if forced.learnt_logits is None else forced.learnt_logits, labels[:, 1:])
+    if forced.text_logits is None or forced.text_choice is None:
+        text, has_text = jnp.zeros(len(labels)), jnp.zeros(len(labels), bool)
+    else:
+        text, has_text = _cross_entropy(forced.text_logits, forced.text_choice), forced.text_choice >= 0
+    counted = (labels != IGNORED) & jnp.pad(has_text[:, None], ((0, 0), (0, channels - 1)), constant_values=True)
+    return jnp.where(counted, jnp.column_stack([text, codes]), 0), counted
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -46,9 +46,7 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Entry]:
     first = next((line.strip() for line in lines if line.strip()), "")
     is_json = first.startswith(("{", "[{")) or first == "[" or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     for place, record in _json_records(lines) if is_json else _table_records(lines, path):
-        yield Entry(
-            f"{path}, {place}", path.parent, _with_standard_keys(record) if isinstance(record, dict) else record
-        )
+        yield Entry(f"{path}, {place}", path.parent, with_standard_keys(record) if isinstance(record, dict) else record)
 
 
 def _without_json_title(lines: list[str]) -> list[str]:
@@ -112,7 +110,7 @@ def _table_records(lines: list[str], path: Path) -> Iterator[tuple[str, _Record]
             yield f"line {number}", {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
 
 
-def _with_standard_keys(record: dict[str, Any]) -> dict[str, Any]:
+def with_standard_keys(record: dict[str, Any]) -> dict[str, Any]:
     """Returns the record with other tools' names for "audio" and "text", in any case, replaced by those two."""
     spelt = {column_name(name): name for name in record} | {name: name for name in record}
     found = {next((spelt[name] for name in names if name in spelt), key): key for key, names in SYNONYMS.items()}

@@ -6,11 +6,12 @@ the codec. So a run can be killed at any time, and a later one encodes only what
 
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,17 @@ from omnijax.training.base import fingerprint, open_base
 from omnijax.training.clip_cache import ClipCache, open_cache
 from omnijax.training.encoding import encode_all
 from omnijax.training.manifest import Entry, read_manifest
-from omnijax.training.records import FORMAT_VERSION, Sound, is_prepared, parse_record, prepared_line, without_codes
+from omnijax.training.records import (
+    FORMAT_VERSION,
+    TURNS_KEY,
+    Record,
+    RecordParser,
+    Sound,
+    is_conversation,
+    is_prepared,
+    prepared_line,
+    without_codes,
+)
 from omnijax.training.text_files import find_clip
 
 logger = logging.getLogger(__name__)
@@ -51,6 +62,7 @@ def prepare(
     dtype: str = "float32",
     encoding: str | None = None,
     encode_again: bool = False,
+    variant: str | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Prepared:
     """Writes the good records to `output`, and logs the others. `progress` is told the clips done and the total.
@@ -62,21 +74,23 @@ def prepare(
         raise InputError(f"{manifest} holds no records")
     if output.exists() and not (output.is_file() and is_prepared(output)):
         raise _output_exists_error(output)
-    base = open_base(model, codec)
-    talker, codec_files = base.table.abstract("float32"), base.open_codec()
+    base = open_base(model, codec, variant)
+    talker, prompts, codec_files = base.table.abstract("float32"), base.prompts(), base.open_codec()
     table = checked_codec(base.talker, base.table, codec_files)
     sizes: CodecFormat = table.abstract("float32").format
     entries = [_as_prepared(entry, encode_again) for entry in entries]
 
-    good: list[tuple[Entry, list[Path | np.ndarray]]] = []
+    good: list[tuple[Entry, Record]] = []
+    parser = RecordParser(talker, prompts)
     for entry in entries:
         with _logging_faults(entry):
-            record = parse_record(entry.fields(), talker.num_codebooks, talker.codebook_size)
-            good.append((entry, [_located(sound, entry.folder) for sound in (record.speech, *record.references)]))
-    paths = list(dict.fromkeys(sound for _, sounds in good for sound in sounds if isinstance(sound, Path)))
+            good.append((entry, parser.parse(entry).with_sounds(functools.partial(_located, folder=entry.folder))))
+    paths = list(dict.fromkeys(Path(sound) for _, record in good for sound in record.sounds if isinstance(sound, str)))
 
     with open_cache(output) as cache:
-        clips = _Clips(cache, sizes, f"{FORMAT_VERSION} {fingerprint(codec_files)} {precision}")
+        clips = _Clips(
+            cache, sizes, f"{FORMAT_VERSION} {fingerprint(codec_files)} {precision}", level=prompts.levels_references
+        )
         encoded = 0
         if new := clips.not_cached(paths):
             runtime.enable_compilation_cache()
@@ -88,11 +102,11 @@ def prepare(
         lengths = []
 
         def lines() -> Iterator[bytes]:
-            for entry, sounds in good:
+            for entry, record in good:
                 with _logging_faults(entry):
-                    speech, *references = (clips.codes(sound)[:, : talker.num_codebooks] for sound in sounds)
-                    lengths.append(len(speech))
-                    yield prepared_line(entry.fields(), speech, references)
+                    coded = record.with_sounds(lambda sound: clips.codes(sound)[:, : talker.num_codebooks])
+                    lengths.append(sum(len(turn.speech) for turn in coded.turns))
+                    yield prepared_line(entry.fields(), coded)
             if not lengths:
                 raise InputError(f"none of the {len(entries)} records of {manifest} can be used")
 
@@ -102,18 +116,29 @@ def prepare(
 
 def _as_prepared(entry: Entry, encode_again: bool) -> Entry:
     """Returns an entry with its text tidied and, with `encode_again`, without the codes that can be made again."""
-    if not isinstance(record := entry.record, dict):
-        return entry
-    if isinstance(record.get("text"), str):
-        record = record | {"text": tidied(record["text"]).strip()}
-    return entry._replace(record=without_codes(record) if encode_again else record)
+
+    def cleaned(fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if isinstance(fields.get("text"), str):
+            fields = fields | {"text": tidied(fields["text"]).strip()}
+        return without_codes(fields) if encode_again else fields
+
+    if (
+        isinstance(record := cleaned(entry.record), dict)
+        and is_conversation(record)
+        and isinstance(turns := record[TURNS_KEY], list)
+    ):
+        record = record | {TURNS_KEY: list(map(cleaned, turns))}
+    return entry._replace(record=record)
 
 
 class _Clips:
     """Reads clips and finds their cached codes by path. A bad clip raises only when its codes are asked for."""
 
-    def __init__(self, cache: ClipCache, sizes: CodecFormat, salt: str) -> None:
-        self._cache, self._sizes, self._salt = cache, sizes, salt
+    def __init__(self, cache: ClipCache, sizes: CodecFormat, salt: str, *, level: bool) -> None:
+        self._cache, self._sizes, self._level = cache, sizes, level
+        self._salt = salt if level else f"{salt} unlevelled"
         self._keys: dict[Path, str] = {}
         self.faults: dict[str, str] = {}
 
@@ -133,18 +158,20 @@ class _Clips:
             for start in range(0, len(paths), _CLIPS_READ_AT_ONCE):
                 yield from filter(None, pool.map(self._read, paths[start : start + _CLIPS_READ_AT_ONCE]))
 
-    def codes(self, sound: Path | np.ndarray) -> np.ndarray:
+    def codes(self, sound: Sound) -> np.ndarray:
         """Returns the cached codes of a clip's path. Codes are returned as they are."""
-        if not isinstance(sound, Path):
+        if not isinstance(sound, str):
             return sound
-        if fault := self.faults.get(self._keys[sound]):
+        if fault := self.faults.get(key := self._keys[Path(sound)]):
             raise InputError(f"{sound}: {fault}")
-        return np.frombuffer(self._cache.get(self._keys[sound]), "<i4").reshape(-1, self._sizes.num_codebooks)
+        return np.frombuffer(self._cache.get(key), "<i4").reshape(-1, self._sizes.num_codebooks)
 
     def _read(self, path: Path) -> tuple[str, np.ndarray] | None:
         sizes = self._sizes
         try:
-            audio = prepare_reference(*decode_clip(path.read_bytes()), sizes.sample_rate, sizes.channels, level=True)
+            audio = prepare_reference(
+                *decode_clip(path.read_bytes()), sizes.sample_rate, sizes.channels, level=self._level
+            )
             if audio.shape[1] < sizes.hop:
                 raise InputError(f"the clip is shorter than a frame ({1000 * sizes.hop // sizes.sample_rate} ms)")
         except (InputError, OSError) as error:
@@ -177,9 +204,9 @@ def _write_output(output: Path, lines: Iterator[bytes], cache: ClipCache) -> Non
         cache.put(hashed.hexdigest(), b"")
 
 
-def _located(sound: Sound, folder: Path) -> Path | np.ndarray:
+def _located(sound: Sound, folder: Path) -> Sound:
     """Returns the file that a clip's path names. Codes are returned as they are."""
-    return find_clip(sound, folder) if isinstance(sound, str) else sound
+    return str(find_clip(sound, folder)) if isinstance(sound, str) else sound
 
 
 def _digest(path: Path) -> str:

@@ -24,7 +24,7 @@ from omnijax.convert.published import INDEX
 from omnijax.convert.store import MANIFEST, is_store, write_store
 from omnijax.convert.unloading import tensor_reader
 from omnijax.errors import CheckpointError, InputError
-from omnijax.families.moss_local.weights import tied_to
+from omnijax.families.conversion import with_codec_file
 from omnijax.files import replacing
 from omnijax.training import checkpoints
 from omnijax.training.base import Base, fingerprint, open_base
@@ -43,6 +43,7 @@ class Description:
     data_digest: str
     settings: TrainingSettings
     model_step: int | None = None  # of the model in the folder, which a longer run replaces only at its end
+    variant: str | None = None  # of a model whose family has several
 
 
 class RunFolder:
@@ -59,7 +60,8 @@ class RunFolder:
         if (version := stored.integer("version")) > FORMAT_VERSION:
             raise stored.error(f"format version {version} is newer than this omnijax reads ({FORMAT_VERSION}); upgrade")
         try:
-            values = {field.name: stored.values[field.name] for field in dataclasses.fields(Description)}
+            written = {"variant": None, **stored.values}
+            values = {field.name: written[field.name] for field in dataclasses.fields(Description)}
             values["settings"] = TrainingSettings(**values["settings"])
             return Description(**values)
         except (KeyError, TypeError) as error:
@@ -83,6 +85,7 @@ class RunFolder:
             if name not in MAY_CHANGE and value != getattr(wanted.settings, name)
         ]
         changes += [f"its model was {found.model}, as it was then"] * (found.model_digest != wanted.model_digest)
+        changes += [f"--variant was {found.variant}"] * (found.variant != wanted.variant)
         changes += ["its data was different"] * (found.data_digest != wanted.data_digest)
         if changes:
             raise InputError(f"{self.path} holds another run: {'; '.join(changes)}. To start anew, use a new folder")
@@ -138,7 +141,7 @@ class RunFolder:
         if step is not None and step not in steps:
             raise CheckpointError(f"{self.path} has checkpoints of steps {', '.join(map(str, steps))}, not of {step}")
         try:
-            base, settings = base or open_base(description.model), description.settings
+            base, settings = base or open_base(description.model, variant=description.variant), description.settings
         except CheckpointError as error:
             advice = f'if it has moved, correct "model" in {self.path / DESCRIPTION}'
             raise CheckpointError(f"the model that this run began from is needed ({error}); {advice}") from None
@@ -150,8 +153,13 @@ class RunFolder:
         weights = jax.tree.map(np.asarray, self.restore(step or steps[-1], {"weights": shapes})["weights"])
         if settings.lora_rank:
             weights = merged(load_on_host(base.table, base.talker, dtype), weights, settings.lora_scale)
-        read = tensor_reader(base.table, weights)
-        tensors = base.table.required | dict(base.table.unused)  # Tied copies too, since vllm-omni reads them.
+        table, first = base.table, base.talker
+        tensors = table.required | dict(table.unused)  # Tied copies too, since vllm-omni reads them.
+
+        def untrained(name: str) -> np.ndarray:
+            return first.read(name) if name in first.tensors else np.zeros(tensors[name], np.float32)
+
+        read = tensor_reader(table, weights, untrained)
         # The run may lie inside the folder of the model that it began from.
         files = {name: path for name, path in base.talker.files.items() if self.path not in path.absolute().parents}
         return Checkpoint(
@@ -159,15 +167,16 @@ class RunFolder:
             files={name: path for name, path in files.items() if not _describes_old_weights(name)},
             headers={},
             tensors={name: TensorInfo(jnp.dtype(dtype), shape) for name, shape in tensors.items()},
-            read=lambda name: read(name if name not in base.table.unused else tied_to(name)).astype(dtype),
+            read=lambda name: read(table.copies.get(name, name)).astype(dtype),
+            variant=first.variant,
         )
 
-    def write_model(self, model: str, codec: str | None) -> None:
+    def write_model(self, model: str, codec: str | None, variant: str | None) -> None:
         """Writes the last checkpoint's talker here in the converted format, in place of any earlier one."""
-        base, staging = open_base(model, codec), self.path / ".model"
+        base, staging = open_base(model, codec, variant), self.path / ".model"
         parts = {"talker": self.talker(base=base)}
         if kept := base.codec_to_keep():
-            parts["codec"] = kept
+            parts = {"talker": with_codec_file(parts["talker"], kept)} if kept.is_bundled else parts | {"codec": kept}
         shutil.rmtree(staging, ignore_errors=True)
         write_store(staging, parts, lambda num_bytes: None)
         (self.path / MANIFEST).unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from omnijax.errors import InputError
+from omnijax.models.recipe import Recipe
 
 _LEAST = {"steps": 1, "batch_size": 1, "sequence_rows": 2, "save_every": 1, "keep": 1, "log_every": 1}
 _POSITIVE = ("epochs", "learning_rate", "adam_epsilon", "lora_alpha")
@@ -32,7 +33,7 @@ class TrainingSettings:
     adam_epsilon: float | None = None
     max_grad_norm: float = 1
     dropout: float = 0
-    loss_weights: str = "1,32"
+    loss_weights: str | None = None
     dtype: str | None = None
     remat: bool = True
     seed: int = 0
@@ -58,20 +59,15 @@ class TrainingSettings:
         """Returns a copy in which `defaults` fill the settings that are None."""
         return dataclasses.replace(self, **{k: value for k, value in defaults.items() if getattr(self, k) is None})
 
-    def with_usual_rates(self) -> "TrainingSettings":
-        """Returns a copy with the defaults that depend on the kind of run filled in, so that a stored run has them."""
-        alpha = self.lora_scale * self.lora_rank or None
-        return self.with_defaults(learning_rate=self.peak_rate, adam_epsilon=self.epsilon, lora_alpha=alpha)
-
-    @property
-    def peak_rate(self) -> float:
-        """Returns the learning rate between warm-up and decay."""
-        return self.learning_rate or (1e-3 if self.from_scratch else 2e-4 if self.lora_rank else 2e-5)
-
-    @property
-    def epsilon(self) -> float:
-        """Returns Adam's epsilon. The authors' 1e-4 would swamp the gradients of new weights, so those get 1e-8."""
-        return self.adam_epsilon or (1e-8 if self.from_scratch or self.lora_rank else 1e-4)
+    def following(self, recipe: Recipe) -> "TrainingSettings":
+        """Returns a copy with the defaults that depend on the talker and the kind of run, so a stored run has them."""
+        return self.with_defaults(
+            learning_rate=1e-3 if self.from_scratch else 2e-4 if self.lora_rank else recipe.learning_rate,
+            # A large epsilon would swamp the gradients of new weights.
+            adam_epsilon=1e-8 if self.from_scratch or self.lora_rank else recipe.adam_epsilon,
+            lora_alpha=self.lora_scale * self.lora_rank or None,
+            loss_weights=recipe.loss_weights,
+        )
 
     @property
     def lora_scale(self) -> float:
@@ -79,15 +75,16 @@ class TrainingSettings:
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
 
     def channel_weights(self, num_codebooks: int) -> list[float]:
-        """Returns the weight of the stop loss, then that of each codebook's loss."""
+        """Returns the weight of the text id's loss, then that of each codebook's loss."""
+        written = Recipe().loss_weights if self.loss_weights is None else self.loss_weights
         try:
-            weights = [float(weight) for weight in self.loss_weights.split(",")]
+            weights = [float(weight) for weight in written.split(",")]
         except ValueError:
             weights = []
         if len(weights) not in (2, 1 + num_codebooks) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
             raise InputError(
                 f"--loss-weights must be STOP,CODES or {1 + num_codebooks} numbers, none negative and not all 0, "
-                f"not {self.loss_weights!r:.80}"
+                f"not {written!r:.80}"
             )
         return weights if len(weights) > 2 else [weights[0], *[weights[1] / num_codebooks] * num_codebooks]
 

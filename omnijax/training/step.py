@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from omnijax.backend.program import GPU_COMPILER_OPTIONS
 from omnijax.convert.table import NameTable
-from omnijax.families.moss_local.model import LocalTalker
+from omnijax.models.interfaces import TalkerModel
 from omnijax.training.forward import Mode
 from omnijax.training.loss import Batch, Totals, totals
 from omnijax.training.settings import TrainingSettings
@@ -39,10 +39,11 @@ class Steps:
     """
 
     def __init__(
-        self, table: NameTable[LocalTalker], settings: TrainingSettings, devices: Sequence[jax.Device]
+        self, table: NameTable[TalkerModel], settings: TrainingSettings, devices: Sequence[jax.Device]
     ) -> None:
-        self._table, self._settings, self._mesh = table, settings, Mesh(np.array(devices), "devices")
-        self.channel_weights = settings.channel_weights(table.abstract("float32").num_codebooks)
+        talker, self._table, self._mesh = table.abstract("float32"), table, Mesh(np.array(devices), "devices")
+        self._settings, self._averaging = settings.following(talker.recipe), talker.recipe.averaging
+        self._channel_weights = self._settings.channel_weights(talker.num_codebooks)
         self.by_row, whole = (NamedSharding(self._mesh, PartitionSpec(*axes)) for axes in (["devices"], []))
         weights, self.frozen_shapes = jax.tree.map(self._sharded, weight_shapes(table, settings))
         self.state_shapes: TrainingState = dict.fromkeys(("weights", "mu", "nu"), weights)
@@ -59,6 +60,10 @@ class Steps:
         zeros = jax.jit(optax.tree.zeros_like, out_shardings={path: like.sharding for path, like in shapes.items()})
         return {"weights": weights, "mu": zeros(weights), "nu": zeros(weights)}
 
+    def loss(self, summed: Totals) -> jax.Array:
+        """Returns the loss that is trained on."""
+        return summed.loss(self._channel_weights, self._averaging)
+
     def place(self, batch: Batch) -> Batch:
         """Shards a batch over the devices. Every process holds all of it, and gives its own devices their share."""
         return Batch(*(placed(field, self.by_row) for field in batch))
@@ -70,7 +75,7 @@ class Steps:
 
         def loss_of(weights: Weights) -> tuple[jax.Array, Totals]:
             summed = self._totals(weights, frozen, batch, jax.random.fold_in(jax.random.key(settings.seed), step))
-            return summed.loss(self.channel_weights), summed
+            return self.loss(summed), summed
 
         (loss, summed), grads = jax.value_and_grad(loss_of, has_aux=True)(state["weights"])
         rate = learning_rate(settings, step)
@@ -78,7 +83,7 @@ class Steps:
         decayed = {path: not (settings.from_scratch and path.endswith(("norm.weight", "bias"))) for path in grads}
         optimizer = optax.chain(
             optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity(),
-            optax.adamw(rate, 0.9, 0.95, settings.epsilon, weight_decay=settings.weight_decay, mask=decayed),
+            optax.adamw(rate, 0.9, 0.95, settings.adam_epsilon or 0, weight_decay=settings.weight_decay, mask=decayed),
         )
         moments = optax.tree.set(optimizer.init(state["weights"]), count=step, mu=state["mu"], nu=state["nu"])
         updates, moments = optimizer.update(grads, moments, state["weights"])
@@ -115,7 +120,7 @@ def learning_rate(settings: TrainingSettings, step: Any) -> jax.Array:
     steps = settings.steps or 1
     rising = (step + 1) / max(settings.warmup_steps, 1)
     falling = (steps - step) / max(settings.decay_fraction * steps, 1)
-    return settings.peak_rate * jnp.minimum(jnp.minimum(rising, falling), 1)
+    return (settings.learning_rate or 0) * jnp.minimum(jnp.minimum(rising, falling), 1)
 
 
 def placed(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:

@@ -1,10 +1,11 @@
 """Makes the arrays that training holds, keyed by the served model's dotted paths, and builds the model from them.
 
 With LoRA, the matrix at `backbone.layers.up.weight` is frozen and `backbone.layers.up.lora_a` and `.lora_b` train.
+A head that is some rows of a table is no weight of its own, and is made from that table.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,31 +13,32 @@ import jax.numpy as jnp
 import numpy as np
 
 from omnijax.convert.table import NameTable, parameters_of
-from omnijax.families.moss_local.model import LocalTalker
+from omnijax.convert.unloading import excerpts
+from omnijax.models.interfaces import TalkerModel
 from omnijax.training.forward import PRODUCTS, Adapter
 from omnijax.training.settings import TrainingSettings
 
 Weights = dict[str, Any]
 
-_STACKS = ("backbone", "depth")
 _INITIAL_STD = 0.02
 
 
-def weight_shapes(table: NameTable[LocalTalker], settings: TrainingSettings) -> tuple[Weights, Weights]:
+def weight_shapes(table: NameTable[TalkerModel], settings: TrainingSettings) -> tuple[Weights, Weights]:
     """Returns the shapes of the weights that train, always in float32, and of those that are frozen."""
     if not settings.lora_rank:
-        return values_of(table.abstract("float32")), {}
-    frozen, adapters = values_of(table.abstract(settings.dtype or "float32")), {}
-    for prefix in _adapted_paths():
+        return weights_of(table, table.abstract("float32")), {}
+    frozen, adapters = weights_of(table, table.abstract(settings.dtype or "float32")), {}
+    for prefix in _adapted_paths(frozen):
         layers, outputs, inputs = frozen[f"{prefix}.weight"].shape
         adapters[f"{prefix}.lora_a"] = jax.ShapeDtypeStruct((layers, settings.lora_rank, inputs), jnp.float32)
         adapters[f"{prefix}.lora_b"] = jax.ShapeDtypeStruct((layers, outputs, settings.lora_rank), jnp.float32)
     return adapters, frozen
 
 
-def values_of(model: LocalTalker) -> Weights:
-    """Returns a model's arrays by their dotted paths."""
-    return {path: parameter.get_value() for path, parameter in parameters_of(model).items()}
+def weights_of(table: NameTable[TalkerModel], model: TalkerModel) -> Weights:
+    """Returns a model's weights by their dotted paths."""
+    left_out = excerpts(table)
+    return {path: parameter.get_value() for path, parameter in parameters_of(model).items() if path not in left_out}
 
 
 def initial_value(path: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
@@ -50,36 +52,39 @@ def initial_value(path: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
 
 
 def assemble(
-    table: NameTable[LocalTalker], weights: Weights, settings: TrainingSettings
-) -> tuple[LocalTalker, dict[str, dict[str, Adapter]]]:
+    table: NameTable[TalkerModel], weights: Weights, settings: TrainingSettings
+) -> tuple[TalkerModel, dict[str, dict[str, Adapter]]]:
     """Builds the model from `weights`, in the precision that it computes in, and returns it with its adapters."""
     model = table.abstract(settings.dtype or "float32")
+    weights = weights | {path: weights[source][rows] for path, (source, rows) in excerpts(table).items()}
     for path, parameter in parameters_of(model).items():
         # Tables stay as they are: their gradients are sums over thousands of rows, which bfloat16 cannot take.
         parameter.set_value(weights[path].astype(parameter.dtype) if ".layers." in path else weights[path])
-    adapters: dict[str, dict[str, Adapter]] = {stack: {} for stack in _STACKS}
-    for prefix in _adapted_paths() if settings.lora_rank else ():
+    adapters: dict[str, dict[str, Adapter]] = {}
+    for prefix in _adapted_paths(weights) if settings.lora_rank else ():
         stack, _, product = prefix.split(".")
-        adapters[stack][product] = weights[f"{prefix}.lora_a"], weights[f"{prefix}.lora_b"] * settings.lora_scale
+        adapter = weights[f"{prefix}.lora_a"], weights[f"{prefix}.lora_b"] * settings.lora_scale
+        adapters.setdefault(stack, {})[product] = adapter
     return model, adapters
 
 
 def merged(frozen: Mapping[str, np.ndarray], adapters: Mapping[str, np.ndarray], scale: float) -> Weights:
     """Returns the frozen weights with the adapters added. The sum is made in float32, and each keeps its dtype."""
     weights = dict(frozen)
-    for prefix in _adapted_paths():
+    for prefix in _adapted_paths(frozen):
         stack = weights[f"{prefix}.weight"] = np.array(frozen[f"{prefix}.weight"])
         for matrix, a, b in zip(stack, adapters[f"{prefix}.lora_a"], adapters[f"{prefix}.lora_b"], strict=True):
             matrix[...] = matrix.astype(np.float32) + (scale * b) @ a
     return weights
 
 
-def load_on_host(table: NameTable[LocalTalker], checkpoint: Any, dtype: str) -> Weights:
+def load_on_host(table: NameTable[TalkerModel], checkpoint: Any, dtype: str) -> Weights:
     """Loads a checkpoint's weights as NumPy arrays, so that no accelerator needs room for all of them."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return jax.tree.map(np.asarray, values_of(table.load(checkpoint, dtype)))
+        return jax.tree.map(np.asarray, weights_of(table, table.load(checkpoint, dtype)))
 
 
-def _adapted_paths() -> Iterator[str]:
-    """Returns the path of each linear layer that LoRA adapts."""
-    return (f"{stack}.layers.{product}" for stack in _STACKS for product in PRODUCTS)
+def _adapted_paths(paths: Iterable[str]) -> list[str]:
+    """Returns the path of each linear layer that LoRA adapts, given those of a model's weights."""
+    endings = tuple(f".layers.{product}.weight" for product in PRODUCTS)
+    return [path.removesuffix(".weight") for path in paths if path.endswith(endings)]

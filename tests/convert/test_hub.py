@@ -87,20 +87,19 @@ assert open_source("org/talker", every_file=True)["talker"].files.keys() >= {set
 
 
 def test_a_model_that_is_of_no_use_is_refused_before_its_weights_are_downloaded(hub, source, tmp_path):
-    for name, changes in (("delay", {}), ("first", {"local_num_layers": 4})):
-        folder = shutil.copytree(source, source.parent / name)
-        (folder / "config.json").write_text(json.dumps(CONFIGS["delay"] | changes))
+    folder = shutil.copytree(source, source.parent / "first")
+    (folder / "config.json").write_text(json.dumps(CONFIGS["delay"] | {"local_num_layers": 4}))
     script = """
 import omnijax
 from omnijax.families.sources import open_model
 from omnijax.training.base import open_base
-for call in (lambda: open_base("org/delay"), lambda: open_model("org/first"), lambda: open_model("demo", "org/talker")):
+for call in (lambda: open_base("org/codec"), lambda: open_model("org/first"), lambda: open_model("demo", "org/talker")):
     try:
         call()
     except omnijax.CheckpointError as error:
         print(error)"""
     lines = run_python("-c", script, env=environment(tmp_path, hub)).stdout.splitlines()
-    wanted = "only the Local talker", "first MOSS-TTS-Local-Transformer, which is not supported", "a codec is needed"
+    wanted = "a talker is needed", "first MOSS-TTS-Local-Transformer, which is not supported", "a codec is needed"
     assert all(words in line for words, line in zip(wanted, lines, strict=True))
     assert not list((tmp_path / "hf").rglob("*.safetensors"))
 

@@ -11,13 +11,15 @@ from omnijax.errors import InputError
 from omnijax.training import data
 from omnijax.training.base import open_base
 from omnijax.training.loss import IGNORED
-from omnijax.training.records import parse_record
+from omnijax.training.manifest import Entry
+from omnijax.training.records import RecordParser
 from tests.checkpoints import expected
 
 
 def examples_of(lengths):
-    """Example n has n + 1 in every place, and a prompt of one row."""
-    return [data.Example(np.full((1 + length, 2), n + 1, np.int32), 1) for n, length in enumerate(lengths)]
+    """Example n has n + 1 in every place, and all of it is learnt."""
+    rows = [np.full((1 + length, 2), n + 1, np.int32) for n, length in enumerate(lengths)]
+    return [data.Example(each, each > 0) for each in rows]
 
 
 @given(st.lists(st.integers(1, 16), min_size=1, max_size=20), st.integers(1, 3), st.integers(1, 4))
@@ -51,15 +53,17 @@ def test_an_example_is_the_served_prompt_then_its_frames_then_the_end(golden, tm
     record = request | {"reference_audio_codes": [None, *references], "audio_codes": frames.tolist()}
     (tmp_path / "a.jsonl").write_text(json.dumps(record))
     [example] = data.read_examples(tmp_path / "a.jsonl", base := open_base(str(golden / "talker")), None)
-    assert np.array_equal(example.rows[: example.prompt_rows], arrays["case.clone.rows"])
+    prompt = arrays["case.clone.rows"]
+    assert np.array_equal(example.rows[: len(prompt)], prompt)
     [batch], tokens = data.Batches([example], example.length, 1).once(), base.table.abstract("float32").config.tokens
-    labels = [[IGNORED] * 13] * (example.prompt_rows - 1) + [[tokens.assistant_slot, *frame] for frame in frames]
+    labels = [[IGNORED] * 13] * (len(prompt) - 1) + [[tokens.assistant_slot, *frame] for frame in frames]
     assert batch.labels[0].tolist() == [*labels, [tokens.audio_end, *[IGNORED] * 12]]
 
 
 @pytest.mark.parametrize(("given_as", "prompted"), [("en", "English"), ("Norwegian", "Norwegian"), ("", None)])
-def test_a_language_is_prompted_as_the_server_would(given_as, prompted):
-    record = parse_record({"text": "Hi.", "audio": "a.wav", "language": given_as, "tokens": "25.0"}, 3, 64)
+def test_a_language_is_prompted_as_the_server_would(tiny, given_as, prompted):
+    base, fields = open_base(str(tiny)), {"text": "Hi.", "audio": "a.wav", "language": given_as, "tokens": "25.0"}
+    record = RecordParser(base.table.abstract("float32"), base.prompts()).parse(Entry("a record", tiny, fields))
     assert (record.options.get("language"), record.options["duration_frames"]) == (prompted, 25)
 
 

@@ -231,9 +231,9 @@ def test_a_finished_model_outlives_its_checkpoints(run, tiny, records, tmp_path)
     assert contents() == before
 
 
-def test_only_the_local_talker_is_trained(records, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "moss_tts_delay"}')
-    with pytest.raises(omnijax.CheckpointError, match="only the Local talker"):
+def test_only_a_talker_is_trained(records, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
+    with pytest.raises(omnijax.CheckpointError, match="a talker is needed"):
         train(records, tmp_path / "run", str(tmp_path), SETTINGS)
 
 

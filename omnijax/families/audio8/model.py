@@ -10,6 +10,7 @@ from omnijax.models.depth import Choose, draw_codes
 from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.interfaces import Drawn, TalkerModel
 from omnijax.models.layers import Init, entry, project
+from omnijax.models.recipe import Recipe
 from omnijax.models.sampling import Sampling, draw_filtered, penalise
 from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
 
@@ -61,6 +62,8 @@ class Noise(NamedTuple):
 
 class Audio8Talker(TalkerModel):
     """Draws a frame's first code from the backbone's output, and then the others one after another."""
+
+    recipe = Recipe(loss_weights="1,1", averaging="none")
 
     def __init__(self, config: Audio8Config, init: Init) -> None:
         self.config = config

@@ -10,6 +10,7 @@ from omnijax.models.depth import Choose, draw_codes
 from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.interfaces import Drawn, TalkerModel
 from omnijax.models.layers import Init, Linear, entry
+from omnijax.models.recipe import Recipe
 from omnijax.models.sampling import Sampling, draw, draw_code, temper
 from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
 
@@ -39,6 +40,7 @@ class LocalConfig:
     codebook_size: int
     max_rows: int
     tied_heads: bool
+    tied_stop_head: bool = False  # whether it is two rows of the text table, all of which the authors' loss then scores
 
 
 class DepthPass(NamedTuple):
@@ -52,6 +54,8 @@ class DepthPass(NamedTuple):
 
 class LocalTalker(TalkerModel):
     """Draws the stop decision and then the codes of a frame, one after another."""
+
+    recipe = Recipe(learning_rate=2e-5, adam_epsilon=1e-4)
 
     def __init__(self, config: LocalConfig, init: Init) -> None:
         self.config = config
@@ -90,8 +94,7 @@ class LocalTalker(TalkerModel):
         tables = self.audio_tables[...]
         earlier = operations.look_up(tables[:-1], rows[:, 1:-1])
         outputs = operations.run_depth(self.depth, jnp.concatenate([hidden[:, None], earlier], axis=1))
-        logits, stops = operations.score_each(outputs, self._heads()), rows[:, 0] == self.config.tokens.audio_end
-        return Forced(logits, self.stop_head(outputs[:, 0], jnp.float32), stops.astype(jnp.int32))
+        return Forced(operations.score_each(outputs, self._heads()), *self._score_text(outputs[:, 0], rows, operations))
 
     @jax.named_scope("depth")
     def run_depth(self, hidden: jax.Array, choose: Choose) -> DepthPass:
@@ -99,6 +102,14 @@ class LocalTalker(TalkerModel):
         cache = self.depth.empty_cache(self.num_codebooks, len(hidden))
         frame = draw_codes(self.depth, hidden, cache, self.audio_tables[...], self._heads(), choose)
         return DepthPass(frame.codes, frame.logits, frame.outputs, self.stop_head(frame.first_output, jnp.float32))
+
+    def _score_text(self, output: jax.Array, rows: jax.Array, operations: Operations) -> tuple[jax.Array, jax.Array]:
+        """Returns the logits of the rows' text ids, and which of them each row has."""
+        tokens, ids = self.config.tokens, rows[:, 0]
+        if self.config.tied_stop_head:
+            return operations.score(output, self.text_table[...]), ids
+        choice = jnp.select([ids == tokens.assistant_slot, ids == tokens.audio_end], [0, 1], -1)
+        return self.stop_head(output, jnp.float32), choice
 
     def _heads(self) -> jax.Array:
         return (self.audio_tables if self.audio_heads is None else self.audio_heads)[...]

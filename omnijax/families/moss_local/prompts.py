@@ -82,9 +82,7 @@ class LocalPrompts(PromptBuilder):
     def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
         tokens = self._tokens
         later = np.vstack([audio_rows(tokens.assistant_slot, frames), self._text_rows([tokens.audio_end])])
-        layout = Layout.of(prompt, later, frames)
-        layout.learnt[:, 1:] &= layout.rows[:, 1:] != tokens.audio_pad  # in codebooks that are not used
-        return layout
+        return Layout.of(prompt, later, frames)
 
     def _joined(self, transcript: str, text: str) -> str:
         """Returns a reference's transcript followed by the text to speak."""

@@ -27,6 +27,7 @@ def local_config(settings: ConfigFile) -> LocalConfig:
         codebook_size=codebook_size,
         max_rows=language.integer("max_position_embeddings", default=32768),
         tied_heads=settings.choice("tie_audio_embeddings", True, False),
+        tied_stop_head=settings.choice("local_text_head_mode", "binary", "full_vocab") != "binary",
     )
 
 
@@ -44,9 +45,10 @@ def local_tokens(settings: ConfigFile, vocab_size: int, codebook_size: int) -> L
     )
 
 
-def tied_to(name: str) -> str:
-    """Returns the name of the tensor that a tied head is a copy of. Any other name stays as it is."""
-    return name.replace("text_lm_head", "transformer.embed_tokens").replace("audio_lm_heads", "audio_embeddings")
+def tied_heads(config: LocalConfig, text_table: str) -> dict[str, str]:
+    """Returns the name of each tied head, with that of the table that it is a copy of."""
+    audio = {f"audio_lm_heads.{k}.weight": f"audio_embeddings.{k}.weight" for k in range(config.num_codebooks)}
+    return {"text_lm_head.weight": text_table, **(audio if config.tied_heads else {})}
 
 
 def local_table(settings: ConfigFile, stored: Container[str]) -> NameTable[LocalTalker]:
@@ -70,9 +72,9 @@ def local_table(settings: ConfigFile, stored: Container[str]) -> NameTable[Local
     else:
         rules["audio_heads"] = [tensor(name, *audio_shape) for name in heads]
 
-    if settings.choice("local_text_head_mode", "binary", "full_vocab") == "binary":
+    if not config.tied_stop_head:
         rules["stop_head.weight"] = tensor("local_text_lm_head.weight", 2, width)
     else:
         choices = [config.tokens.assistant_slot, config.tokens.audio_end]
         rules["stop_head.weight"] = Part({text_table: text_shape}, lambda table: table[choices])
-    return NameTable(functools.partial(LocalTalker, config), rules, unused)
+    return NameTable(functools.partial(LocalTalker, config), rules, unused, tied_heads(config, text_table))

@@ -7,6 +7,7 @@ from omnijax.families.moss_local.model import DepthPass, LocalTalker
 from omnijax.models.depth import Choose, draw_codes
 from omnijax.models.forcing import AS_SERVED, Forced, Operations
 from omnijax.models.interfaces import Drawn
+from omnijax.models.recipe import Recipe
 from omnijax.models.sampling import Sampling
 
 
@@ -15,6 +16,8 @@ class NanoTalker(LocalTalker):
 
     The other codebooks then hold the pad, in the stream's rows and its frames.
     """
+
+    recipe = Recipe()
 
     def prepare_for_cpu(self) -> None:
         # XLA would copy each matrix out of its stack, and a CPU's time goes into reading them.
@@ -30,13 +33,11 @@ class NanoTalker(LocalTalker):
         return Drawn(row, row[:, 1:], drawn.stop), history
 
     def force(self, hidden: jax.Array, rows: jax.Array, operations: Operations = AS_SERVED) -> Forced:
-        """Scores rows. The authors' loss judges the text id among all, although only two can be drawn."""
         tables, text_table = self.audio_tables[...], self.text_table[...]
         slot = jnp.broadcast_to(text_table[self.config.tokens.assistant_slot], hidden.shape)
         earlier = operations.look_up(tables[:-1], rows[:, 1:-1])
         outputs = operations.run_depth(self.depth, jnp.concatenate([hidden[:, None], slot[:, None], earlier], axis=1))
-        logits = operations.score_each(outputs[:, 1:], tables)
-        return Forced(logits, operations.score(outputs[:, 0], text_table), rows[:, 0])
+        return Forced(operations.score_each(outputs[:, 1:], tables), *self._score_text(outputs[:, 0], rows, operations))
 
     @jax.named_scope("depth")
     def run_depth(self, hidden: jax.Array, choose: Choose) -> DepthPass:

@@ -11,7 +11,7 @@ from omnijax.families.moss_local.prompts import LocalPrompts
 from omnijax.families.moss_nano import chunks as nano_chunks
 from omnijax.families.moss_nano.cleaning import clean
 from omnijax.options import Options
-from omnijax.speech.prompt import Prompt, SpeakerCodes, Turn, clips_of
+from omnijax.speech.prompt import Layout, Prompt, SpeakerCodes, Turn, clips_of
 from omnijax.text import splitting
 from omnijax.text.rewriting import Rewritten
 from omnijax.text.tokenizer import AnyTokenizer
@@ -39,10 +39,13 @@ class NanoPrompts(LocalPrompts):
         """Returns the prompt for `text`. Codebooks that are not asked for are left out of the reference too."""
         if (used := options.get("num_codebooks") or self._num_codebooks) > self._num_codebooks:
             raise InputError(f"num_codebooks must be from 1 to {self._num_codebooks}, not {used}", "num_codebooks")
-        kept = np.arange(self._num_codebooks) < used
-        return super().build(
-            text, [np.where(kept, codes, self._tokens.audio_pad) for codes in clips_of(references)], options
-        )
+        return super().build(text, [self._padded(codes[:, :used]) for codes in clips_of(references)], options)
+
+    def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
+        """Returns the rows of a prompt and its frames, which may have only the first codebooks."""
+        layout = super().lay_out(prompt, self._padded(frames))
+        layout.learnt[:, 1:] &= layout.rows[:, 1:] != self._tokens.audio_pad
+        return layout
 
     def pieces(self, text: str, most: int, *, by_sentence: bool) -> list[str]:
         """Cuts a text into pieces by their count of tokens, and not of letters."""
@@ -63,6 +66,11 @@ class NanoPrompts(LocalPrompts):
     def pause_s(self, piece: str) -> float:
         """Returns the seconds of silence after `piece`, which are longer if it has only a few words."""
         return 0.4 if len(piece.split()) <= 4 else 0.24
+
+    def _padded(self, codes: np.ndarray) -> np.ndarray:
+        """Returns codes with the pad in each codebook that they lack."""
+        missing = self._num_codebooks - codes.shape[1]
+        return np.pad(codes, ((0, 0), (0, missing)), constant_values=self._tokens.audio_pad)
 
     def _count_tokens(self, text: str) -> int:
         return len(self.tokenizer.literal(text))

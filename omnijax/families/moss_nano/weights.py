@@ -8,7 +8,7 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.gpt2 import gpt2_config, gpt2_rules
 from omnijax.convert.table import NameTable, Part, Rules, tensor
 from omnijax.families.moss_local.model import LocalConfig
-from omnijax.families.moss_local.weights import local_tokens
+from omnijax.families.moss_local.weights import local_tokens, tied_heads
 from omnijax.families.moss_nano.model import NanoTalker
 
 # Its authors stop it after 375 frames, and a cache for all the rows that it allows would outweigh the model.
@@ -33,6 +33,7 @@ def nano_config(settings: ConfigFile) -> LocalConfig:
         codebook_size=codebook_size,
         max_rows=min(gpt2.integer("n_positions", default=_MAX_ROWS), _MAX_ROWS),
         tied_heads=True,
+        tied_stop_head=True,
     )
 
 
@@ -52,4 +53,4 @@ def nano_table(settings: ConfigFile, stored: Container[str]) -> NameTable[NanoTa
     unused["text_lm_head.weight"] = text_shape
     if (stray := "local_transformer.wte.weight") in stored:
         unused[stray] = text_shape
-    return NameTable(functools.partial(NanoTalker, config), rules, unused)
+    return NameTable(functools.partial(NanoTalker, config), rules, unused, tied_heads(config, text_table))

@@ -9,6 +9,7 @@ from omnijax.models.depth import Choose, Codes, draw_codes
 from omnijax.models.forcing import AS_SERVED, Forced, LookUp, Operations, look_up
 from omnijax.models.interfaces import Drawn, TalkerModel
 from omnijax.models.layers import Init, entry
+from omnijax.models.recipe import Recipe
 from omnijax.models.sampling import Sampling, draw_code
 from omnijax.models.transformer import DepthTransformer, PagedTransformer, TransformerConfig
 
@@ -56,6 +57,7 @@ class RealtimeTalker(TalkerModel):
     """
 
     steady = False
+    recipe = Recipe(averaging="labels")
 
     def __init__(self, config: RealtimeConfig, init: Init) -> None:
         self.config = config

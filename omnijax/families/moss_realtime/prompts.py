@@ -15,6 +15,7 @@ from omnijax.speech.prompt import (
     Prompt,
     SpeakerCodes,
     Turn,
+    Utterance,
     audio_rows,
     check_vocabulary,
     clips_of,
@@ -65,21 +66,13 @@ class RealtimePrompts(LivePromptBuilder):
         if not ids:
             raise InputError("there is no text to speak", "text")
         config, clips = self._config, clips_of(references)
-        system = (
-            [
-                self._template_rows(_SYSTEM + _VOICE),
-                audio_rows(config.reference_slot, clips[0]),
-                self._template_rows(_END),
-            ]
-            if clips
-            else [self._template_rows(_SYSTEM)]
-        )
-        carried = np.concatenate([*system, *map(self._turn_rows, before)])
+        system = self._system_rows(clips)
+        carried = np.concatenate([system, *map(self._turn_rows, before)])
         user = self._user_rows(options)
         header = [*user, self._template_rows(_END + _ASSISTANT if user or before else _ASSISTANT)]
         rows = np.concatenate([carried, *header, self._rows(ids)])
         rows[-1, 1] = config.audio_start
-        primer, shared = np.zeros((0, config.num_codebooks), np.int32), sum(map(len, system)) if clips else 0
+        primer, shared = np.zeros((0, config.num_codebooks), np.int32), len(system) if clips else 0
         return Prompt(rows, primer, carried_rows=len(carried), shared_rows=shared)
 
     def lay_out(self, prompt: Prompt, frames: np.ndarray, *, as_drawn: bool = False) -> Layout:
@@ -91,6 +84,22 @@ class RealtimePrompts(LivePromptBuilder):
         layout.learnt[:, 0], layout.learnt[-1, 1] = False, True
         return layout
 
+    def lay_out_conversation(self, references: SpeakerCodes, utterances: Sequence[Utterance]) -> Layout:
+        """Returns the rows of a conversation as the authors train on it. Unlike in serving, turns keep an end mark."""
+        rows = self._system_rows(clips_of(references))
+        turns: list[Layout] = []
+        for index, (role, text, frames) in enumerate(utterances):
+            ids, header = self.tokenizer.literal(text), _END * bool(index) + (_USER if role == "user" else _ASSISTANT)
+            opening = np.vstack([rows, self._template_rows(header), self._rows(ids[: self.lead])])
+            opening[-1, 1] = self._config.audio_start
+            turn = self.lay_out(Prompt(opening, frames[:0], later_ids=ids[self.lead :]), frames)
+            turns += [turn] * (role != "user")
+            rows = np.vstack([turn.rows, self._rows(ids[self.lead + len(frames) + 1 :])])
+        learnt = np.zeros_like(turns[-1].learnt)
+        for turn in turns:
+            learnt[: len(turn.rows)] |= turn.learnt
+        return Layout(turns[-1].rows, learnt, np.vstack([turn.places for turn in turns]))
+
     def cut(self, text: str) -> tuple[list[str], str]:
         """Cuts arriving text at each mark that follows a few characters, and a long remainder at its last space."""
         parts, start = [], 0
@@ -100,6 +109,13 @@ class RealtimePrompts(LivePromptBuilder):
         if len(text) - start >= _LONG_PART_CHARS and (space := text.rfind(" ", start)) >= 0:
             parts.append(text[start : (start := space + 1)])
         return parts, text[start:]
+
+    def _system_rows(self, clips: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the rows that open a conversation, with the voice's clip if there is one."""
+        if not clips:
+            return self._template_rows(_SYSTEM)
+        voice = audio_rows(self._config.reference_slot, clips[0])
+        return np.vstack([self._template_rows(_SYSTEM + _VOICE), voice, self._template_rows(_END)])
 
     def _turn_rows(self, turn: Turn) -> np.ndarray:
         """Returns the rows of an earlier turn: its own prompt rows, then its frames beside their text ids."""
