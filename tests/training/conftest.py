@@ -3,6 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from tests.families.audio8 import write_audio8
+from tests.families.checkpoints import write_family
+
 
 @pytest.fixture(scope="session")
 def records(tmp_path_factory):
@@ -13,3 +16,11 @@ def records(tmp_path_factory):
     path = tmp_path_factory.mktemp("records") / "records.jsonl"
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path
+
+
+@pytest.fixture(scope="session")
+def talkers(tmp_path_factory):
+    """A folder with the golden Nano, Delay, Realtime and Audio8 talkers. Not to be changed."""
+    folder = write_family(tmp_path_factory.mktemp("talkers"))
+    write_audio8(folder / "audio8")
+    return folder
