@@ -12,6 +12,7 @@ import omnijax
 import omnijax.pallas_kernels
 from omnijax.cli import app
 from omnijax.serving.app import create_app
+from tests.serving.duplex.support import LOUD, pretend_chat, text_of
 
 # Besides what the two packages export: what the docs and examples name, and what the exported calls take or return.
 WITH_SIGNATURES = [
@@ -171,6 +172,21 @@ def chatting(chat):
         return lines + [x for path in ("/v1/audio/voices", "/v1/models") for x in keys(path, client.get(path).json())]
 
 
+def calling(folder):
+    """Returns a line for each route of a model that converses in full duplex, and each field of a call's events."""
+    from fastapi.testclient import TestClient
+
+    (chat := pretend_chat(folder)).engine.plan = [None, "Hello."]
+    lines = wire(chat) + [f"option {field.name}" for field in dataclasses.fields(chat.conversations.prompts.defaults)]
+    with TestClient(create_app(chat)) as client, client.websocket_connect("/v1/duplex") as socket:
+        socket.send_json({"type": "session.update", "session": {"extra_body": {"auto_response": True}}})
+        socket.send_json({"type": "input_audio_buffer.append", "audio": text_of(2 * LOUD.tobytes())})
+        lines += events(socket, "call", "rate_limits.updated")
+        for kind in ("input_audio_buffer.commit", "playback.ack", "session.heartbeat", "unknown", "session.close"):
+            socket.send_json({"type": kind, "played_ms": 1})
+        return [*lines, *events(socket, "call", "session.closed"), *keys("models", client.get("/v1/models").json())]
+
+
 def replies(tts):
     """Returns a line for each header, field and socket event that a short visit to the server is answered with."""
     from fastapi.testclient import TestClient
@@ -204,10 +220,10 @@ def replies(tts):
     return lines
 
 
-def describe(tts, chat):
+def describe(tts, chat, folder):
     """Returns the whole surface, by kind."""
     kinds = {"python": python_names(), "flags": flags(), "wire": wire(tts), "replies": replies(tts)}
-    kinds["chat"] = chatting(chat)
+    kinds["chat"], kinds["duplex"] = chatting(chat), calling(folder)
     return {kind: sorted(set(lines)) for kind, lines in kinds.items()}
 
 
@@ -221,4 +237,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         model = omnijax.load(write_tiny(Path(folder)), voices_dir=f"{folder}/voices")
         chat = omnijax.load_chat(write_checkpoint(Path(folder, "omni")))
-        print(json.dumps(describe(model, chat), indent=0))
+        print(json.dumps(describe(model, chat, Path(folder)), indent=0))

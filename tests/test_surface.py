@@ -41,3 +41,7 @@ def test_replies_keep_their_headers_and_fields(tts):
 
 def test_a_model_that_chats_keeps_its_options_routes_and_replies(chat):
     assert missing("chat", surface.chatting(chat)) == []
+
+
+def test_a_call_keeps_its_options_routes_and_events(tmp_path):
+    assert missing("duplex", surface.calling(tmp_path)) == []
