@@ -2,12 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from omnijax.duplex.conversation import Conversation, Unit
 from omnijax.duplex.options import DuplexOptions
+from omnijax.errors import OverloadedError
 from omnijax.serving import limits
 from omnijax.serving.chat_service import ChatService
 from omnijax.serving.errors import Refusal
@@ -16,6 +18,8 @@ from omnijax.serving.schema import data_of
 from omnijax.serving.sockets.duplex.switchboard import Switchboard
 from omnijax.voices.references import Clip, WrappedClip
 from omnijax.voices.store import OPENAI_VOICES, VoiceStore, voice_key
+
+_ROOM_TRIES, _ROOM_DELAY_S = 5, 0.05
 
 
 class DuplexService(ChatService):
@@ -37,6 +41,14 @@ class DuplexService(ChatService):
     def check_voice(self, clip: bytes, ref_text: str | None) -> None:
         """Raises if the model cannot speak in a clip's voice. It has no use for a transcript."""
         self.conversations.prompts.opening(self.conversations.options({}, served=True), clip, self.chat.engine.choose())
+
+    async def check_room(self) -> None:
+        """Raises if the server is full. An engine takes a moment to free the place of a call that has just ended."""
+        for _ in range(_ROOM_TRIES):
+            with contextlib.suppress(OverloadedError):
+                return self.chat.engine.load().check_room_for_conversation()
+            await asyncio.sleep(_ROOM_DELAY_S)
+        return self.chat.engine.load().check_room_for_conversation()
 
     async def clip_of(self, ref_audio: str | None, voice: str, speaks: bool) -> Clip | None:
         """Returns the clip of a call: its own, or else a stored voice's, or else the model's sample."""

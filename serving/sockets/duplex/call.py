@@ -16,12 +16,13 @@ from omnijax.serving.sockets.duplex import schema
 from omnijax.serving.sockets.duplex.dialogue import Dialogue
 from omnijax.serving.sockets.duplex.hearing import Heard, Hearing
 from omnijax.serving.sockets.duplex.journal import Journal, error_of
-from omnijax.serving.sockets.duplex.settings import Settings, default_settings
+from omnijax.serving.sockets.duplex.settings import Settings
 from omnijax.serving.sockets.duplex.switchboard import FAILED, Ending
 from omnijax.serving.sockets.events import part_of
 from omnijax.serving.sockets.session import NORMAL
 from omnijax.serving.sockets.voice_chat.conversation import new_id
 from omnijax.serving.sockets.voice_chat.microphone import Started
+from omnijax.voices.references import Clip
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Call:
 
     def __init__(self, service: DuplexService, call_id: str) -> None:
         self._service, self.id, self.journal, self._prompts = service, call_id, Journal(), service.conversations.prompts
-        self._dialogue = Dialogue(service, call_id, default_settings(service.conversations), self.journal)
+        self._dialogue = Dialogue(service, call_id, self.journal, self.report)
         self._hearing = Hearing(self.settings.input, self._prompts.input_rate)
         self._inputs, self._record = self._dialogue.inputs, self._dialogue.record
         self.ending: Ending | None = None
@@ -85,7 +86,7 @@ class Call:
         """
         asked, self._is_provisional = schema.Session.model_validate(session or {}), session is None
         settings = self._updated(asked)
-        self._service.chat.engine.load().check_room_for_conversation()
+        await self._service.check_room()
         self._release = await self._service.take_stream(current_key.get())
         try:
             await self._converse(settings, await self._clip_of(asked, settings))
@@ -129,7 +130,7 @@ class Call:
 
     async def _feed(self) -> None:
         try:
-            await self._dialogue.run(self.report)
+            await self._dialogue.run()
         except Exception as error:
             self._fail(error)
 
@@ -145,10 +146,10 @@ class Call:
             raise InputError("a script is for timing, and only a server with --random-weights takes one", "script")
         return settings
 
-    def _clip_of(self, asked: schema.Session, settings: Settings) -> Awaitable[Any]:
+    def _clip_of(self, asked: schema.Session, settings: Settings) -> Awaitable[Clip | None]:
         return self._service.clip_of(asked.ref_audio, settings.voice, settings.options.speak)
 
-    async def _converse(self, settings: Settings, clip: Any) -> None:
+    async def _converse(self, settings: Settings, clip: Clip | None) -> None:
         answers = self._dialogue.answers
         self._dialogue.conversation = await self._service.converse(settings.options, clip, answers.put_nowait)
 
@@ -173,6 +174,7 @@ class Call:
         clip = await self._clip_of(asked, settings)
         self._dialogue.conversation.close()
         try:
+            await self._service.check_room()
             await self._converse(settings, clip)
         except Exception as error:
             return self._fail(error)

@@ -18,7 +18,7 @@ from omnijax.serving.sockets.duplex.inputs import Images, Input, InputBuffer
 from omnijax.serving.sockets.duplex.journal import Journal
 from omnijax.serving.sockets.duplex.record import Record
 from omnijax.serving.sockets.duplex.response import Response
-from omnijax.serving.sockets.duplex.settings import Settings
+from omnijax.serving.sockets.duplex.settings import default_settings
 from omnijax.serving.sockets.voice_chat.conversation import Item
 
 _LATE_APPEND = 0.3  # of a unit. A client whose next append is that late has stopped sending.
@@ -28,12 +28,18 @@ _UNREAD_BYTES = 2 << 20  # of events, at which the model waits for the client to
 
 
 class Dialogue:
-    """Holds the state of a call's turns. `run` feeds the model, and the other methods steer it without waiting."""
+    """Holds the state of a call's turns. `run` feeds the model, and the other methods steer it without waiting.
+
+    `report` is given the failures that the call survives.
+    """
 
     conversation: Conversation
 
-    def __init__(self, service: DuplexService, call_id: str, settings: Settings, journal: Journal) -> None:
-        self._service, self._id, self.settings, self._journal = service, call_id, settings, journal
+    def __init__(
+        self, service: DuplexService, call_id: str, journal: Journal, report: Callable[[Failure], None]
+    ) -> None:
+        self._service, self._id, self._journal, self._report = service, call_id, journal, report
+        self.settings = default_settings(service.conversations)
         prompts, key = service.conversations.prompts, current_key.get()
         self._unit_s, self._key_name = prompts.unit_samples / prompts.input_rate, key and key.name
         self.inputs, self.record = InputBuffer(prompts.unit_samples), Record(journal, self._stop_speaking)
@@ -42,13 +48,12 @@ class Dialogue:
         self.epoch, self.user_holds_turn = 0, False
         self._changed = asyncio.Event()
         self._seen: tuple[Images, asyncio.Task[Rows | None]] | None = None
-        self._num_pushed = self._num_silent = 0
+        self._num_pushed = self._num_silent = self._num_declined = 0
         self._pushed_at = self._quiet_at = self._paced_until = 0.0
         self._owes_response = self._has_unanswered_speech = False
 
-    async def run(self, report: Callable[[Failure], None]) -> None:
-        """Feeds the model until it is cancelled, or raises why the conversation broke. `report` gets lesser errors."""
-        self._report = report
+    async def run(self) -> None:
+        """Feeds the model until it is cancelled, or raises why the conversation broke."""
         while True:
             given = await self._next_input()
             frames = await self._frames_of(given.images)
@@ -122,7 +127,8 @@ class Dialogue:
     def _due_at(self) -> float:
         if self._journal.unsent_bytes > _UNREAD_BYTES or not (self.inputs.ready or self.response):
             return math.inf
-        if self.inputs.ready:
+        awaits_answer = self.response and not (self.response.has_spoken or self.settings.auto_response)
+        if self.inputs.ready or awaits_answer:  # Nothing is being played, so silence need not take its time.
             return self._paced_until
         return max(self._pushed_at + self._unit_s, self._quiet_at if self.settings.auto_response else 0)
 
@@ -176,9 +182,11 @@ class Dialogue:
         elif not self.response or self.response.has_spoken:
             self.finish("completed", {})
             self._write_listen(metadata)
-        elif self._num_silent >= limits.SILENT_UNITS_BEFORE_ANSWER:
-            self._write_listen(metadata, self.response.id)
-            self.finish("completed", {})
+        elif not self.inputs.ready:
+            self._num_declined += 1
+            if self._num_declined > limits.UNITS_BEFORE_ANSWER:
+                self._write_listen(metadata, self.response.id)
+                self.finish("completed", {})
 
     def _write_listen(self, metadata: dict[str, Any], response_id: str | None = None) -> None:
         """Says that the model listens. Clients take that for the end of a response whose id it has."""
@@ -193,7 +201,7 @@ class Dialogue:
         self.response = response = Response(self._journal, sent_as, self._service.conversations.prompts.sample_rate)
         self.record.add(response.item)
         response.announce(self.record.before(response.item))
-        self._num_silent = 0
+        self._num_silent = self._num_declined = 0
         return response
 
     def _stop_speaking(self, item: Item) -> None:

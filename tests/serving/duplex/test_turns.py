@@ -252,7 +252,7 @@ def test_without_auto_response_sound_waits_for_a_commit_and_a_request(client, en
         talk.send("input_audio_buffer.commit", response_create=True)
         unanswered = talk.until("response.done")
     assert of_type(unanswered, "response.listen")[0]["response_id"] == unanswered[-1]["response_id"]
-    assert len(engine.lines[0].pushes) == 4 + 1 + limits.SILENT_UNITS_BEFORE_ANSWER
+    assert len(engine.lines[0].pushes) == 4 + 1 + limits.UNITS_BEFORE_ANSWER
 
 
 def test_openais_client_is_answered_turn_by_turn_with_server_vad(client, engine):
