@@ -11,6 +11,7 @@ from omnijax.chat.messages import MediaPart, Message
 from omnijax.chat.options import ChatOptions
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.duplex.conversation import DuplexPrompts
+from omnijax.duplex.model import DuplexModel
 from omnijax.engine.client import EngineClient
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.request import GeneratorInput, Mark, TransformInput
@@ -126,6 +127,10 @@ class ChatModel(nnx.Module, abc.ABC):
 
     def prepare_for_cpu(self) -> None:
         """Rearranges the weights in place, to compile slower and run faster on a CPU. By default it does nothing."""
+
+    def duplex(self, files: Checkpoint, served: bool) -> DuplexModel | None:
+        """Returns its modules for conversations in full duplex, if it holds any. A server's may save memory."""
+        return None
 
     @abc.abstractmethod
     def pipeline(self, pcm16: bool) -> Pipeline:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from omnijax.duplex.messages import Answer, Interrupt, Opened, Opening, Push, Retune, Rows, Script
-from omnijax.duplex.options import MAX_UNIT_TOKENS, DuplexOptions
+from omnijax.duplex.options import MAX_IMAGES, MAX_SLICES, MAX_UNIT_TOKENS, DuplexOptions
 from omnijax.engine.client import EngineClient
 from omnijax.engine.request import Failed, RequestCancelledError
 from omnijax.errors import InputError, OverloadedError
@@ -19,7 +19,6 @@ from omnijax.options import checked_by, integer_rule
 from omnijax.text.tokenizer import Tokenizer
 
 MAX_WAITING_UNITS = 32
-MAX_IMAGES, MAX_SLICES = 2, 9
 
 RETUNABLE = ("temperature", "top_k", "top_p", "max_unit_tokens")
 _LOUDEST = 1000  # No microphone gives more, and far larger samples would overflow.

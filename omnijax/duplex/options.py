@@ -9,6 +9,7 @@ from omnijax.options import FLAG, Rule, checked_by, integer_rule, is_text, numbe
 
 MAX_TEXT_CHARS = 100_000
 MAX_UNIT_TOKENS = 20
+MAX_IMAGES, MAX_SLICES = 2, 9  # of one unit
 WINDOW_MODES = ("basic", "context", "off")
 
 

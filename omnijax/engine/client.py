@@ -57,6 +57,8 @@ class Load(NamedTuple):
 
     def check_room_for_conversation(self) -> None:
         """Raises if a new conversation would be refused."""
+        if not self.max_conversations:
+            raise OverloadedError("no memory was left for conversations in full duplex; see --max-conversations")
         if self.conversations >= self.max_conversations:
             raise OverloadedError(
                 f"the server is full: it can keep {self.conversations} conversations in real time; try again later"

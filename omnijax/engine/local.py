@@ -3,11 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from typing import Any, Protocol
 
 from omnijax.backend import progress
-from omnijax.backend.program import compile_all
+from omnijax.backend.program import Program, State, compile_all
 from omnijax.engine.admission import BACKGROUND_SHARE
-from omnijax.engine.client import EngineClient, EngineInfo, Handle, Load
+from omnijax.engine.client import EngineClient, EngineInfo, Handle, Line, Load
 from omnijax.engine.device import Device
 from omnijax.engine.loop import Loop
 from omnijax.engine.pipeline import Pipeline
@@ -16,6 +17,25 @@ from omnijax.engine.request import Request, Sink
 from omnijax.models.interfaces import CodecFormat
 
 _COUNTS_OF_REQUESTS = "requests", "running", "background_running", "background_waiting"
+
+
+class LiveChain(Protocol):
+    """Holds conversations, which have no end of their own, with a state, a scheduler and a thread of its own."""
+
+    def connect(self, opening: Any, sink: Callable[[Any], None]) -> Line:
+        """Does what `EngineClient.connect` does."""
+
+    def add_load(self, load: Load) -> Load:
+        """Returns an engine's load with the fields about conversations filled in."""
+
+    def calls(self) -> list[tuple[Program, State, Any]]:
+        """Returns an empty call of every shape of every program, as `compile_all` takes them."""
+
+    def warm_up(self) -> None:
+        """Captures what can be captured, and runs every shape once. Nothing else may use the GPU meanwhile."""
+
+    def use_changed_weights(self) -> None:
+        """Takes up weights that have been assigned to the model, or raises if conversations are using the old ones."""
 
 
 class LocalEngine(EngineClient):
@@ -31,6 +51,7 @@ class LocalEngine(EngineClient):
     ) -> None:
         self.info, self._graphs = EngineInfo(audio, context_rows(plan)), graphs
         self._changing_weights = threading.Lock()
+        self.live: LiveChain | None = None
         self.loops = [Loop(Device(chain, plan, graphs=graphs)) for chain in pipeline.chains()]
         self._paced = next(filter(_makes_sound, self.loops), self.loops[0])
         for loop in self.loops[1:]:  # Those on the side have few slots, and short jobs need some.
@@ -52,6 +73,7 @@ class LocalEngine(EngineClient):
             sums = {name: getattr(load, name) + getattr(later, name) for name in _COUNTS_OF_REQUESTS}
             load = load._replace(**sums, capacity=min(load.capacity, later.capacity))
             load = load._replace(running=min(load.running, load.slots))
+        load = self.live.add_load(load) if self.live else load
         return load._replace(lost_devices=1) if any(loop.load().lost_devices for loop in self.loops[1:]) else load
 
     def submit(self, request: Request, sink: Sink) -> Handle:
@@ -60,13 +82,19 @@ class LocalEngine(EngineClient):
                 return loop.submit(request, sink)
         raise ValueError(f"this pipeline has no chain with the stages {', '.join(request.inputs)}")
 
+    def connect(self, opening: Any, sink: Callable[[Any], None]) -> Line:
+        return self.live.connect(opening, sink) if self.live else super().connect(opening, sink)
+
     def warm_up(self) -> None:
-        compile_all([call for loop in self.loops for call in loop.device.calls()][::-1])  # The slowest are last.
+        calls = [call for loop in self.loops for call in loop.device.calls()][::-1]  # The slowest are last.
+        compile_all([*(self.live.calls() if self.live else ()), *calls])
         for done, loop in enumerate(self.loops):
             progress.note("warming up", done, len(self.loops))
             loop.device.warm_up()
             for prefixes in loop.scheduler.prefixes.values() if self._graphs else ():
                 prefixes.clear()  # A capture that fails makes the state anew.
+        if self.live:
+            self.live.warm_up()
 
     def use_changed_weights(self) -> bool:
         if changed := any(loop.device.has_stale_weights() for loop in self.loops):
@@ -79,6 +107,8 @@ class LocalEngine(EngineClient):
             for loop in self.loops:  # A capture needs the whole GPU.
                 stack.enter_context(loop.paused())
             assign()
+            if self.live:
+                self.live.use_changed_weights()
             for loop in self.loops:
                 loop.use_changed_weights()
 

@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.0004
 _IDLE_POLL_S = 0.05  # for the scheduler's time limits, which wake nobody
-_STUCK_S = 120  # A device whose round takes longer counts as lost.
+STUCK_S = 120  # A device whose round takes longer counts as lost.
 
 
 class _Step(NamedTuple):
@@ -62,7 +62,7 @@ class Loop:
             max_queue=-1 if self.max_queue is None else self.max_queue,
             pages=sum(pool.size for pool in pools),
             free_pages=sum(pool.num_free for pool in pools),
-            lost_devices=int(self.device_lost or (self._looping and time.monotonic() - self._round_at > _STUCK_S)),
+            lost_devices=int(self.device_lost or (self._looping and time.monotonic() - self._round_at > STUCK_S)),
             background_running=scheduler.num_background,
             background_waiting=scheduler.waiting.num_background,
             shared_rows=sum(each.num_skipped for name, each in scheduler.prefixes.items() if name in generators),
@@ -81,7 +81,7 @@ class Loop:
                 self.load().check_room(streamed=request.streamed)
             if not self._looping:
                 self._round_at = time.monotonic()
-                _LoopThread(self).start()
+                LoopThread(self).start()
                 self._looping = True
             self._sinks[stream] = sink
         self.post(functools.partial(self.scheduler.enqueue, stream))
@@ -246,8 +246,10 @@ class StreamHandle(Handle):
         self._loop.post(functools.partial(self._loop.scheduler.cancel, self._stream))
 
 
-class _LoopThread(threading.Thread):
-    def __init__(self, loop: Loop) -> None:
+class LoopThread(threading.Thread):
+    """Calls a loop's `run`, and its `stop` if the program ends first."""
+
+    def __init__(self, loop: Any) -> None:
         super().__init__(name="omnijax-engine", daemon=True)
         self.loops = [loop]
 
@@ -261,7 +263,7 @@ class _LoopThread(threading.Thread):
 def _stop_loops() -> None:
     """Ends every loop, since a thread that is inside XLA when the interpreter shuts down would abort the process."""
     for thread in threading.enumerate():
-        if isinstance(thread, _LoopThread):
+        if isinstance(thread, LoopThread):
             for loop in list(thread.loops):
                 loop.stop()
             thread.join()

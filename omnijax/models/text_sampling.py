@@ -54,6 +54,12 @@ def draw_token(
     return draw(jnp.where(kept, -gaps, -jnp.inf), sampling.temperature, sampling.noise(logits.shape[1]))
 
 
+def penalise_counts(scores: jax.Array, recent: jax.Array, penalty: jax.Array) -> jax.Array:
+    """Applies each stream's penalty once for each time that an id is among `recent` [streams, any]. -1 is none."""
+    factor = penalty[:, None] ** (recent[:, :, None] == jnp.arange(scores.shape[1])).sum(axis=1)
+    return jnp.where(scores < 0, scores * factor, scores / factor)
+
+
 def widest_kept(gaps: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
     """Returns how far below the best score, given each score's gap to it, top-k and then top-p reach. Ties stay."""
     by_count = _least_reaching(gaps, jnp.ones_like(gaps), jnp.where(top_k > 0, top_k - 0.5, jnp.inf))

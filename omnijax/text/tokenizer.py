@@ -40,7 +40,7 @@ class Tokenizer:
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
         self._added = {token["id"]: token["content"] for token in definition.get("added_tokens", [])}
         vocabulary = definition["model"]["vocab"]
-        self._controls = {token["id"] for token in definition.get("added_tokens", []) if token.get("special")}
+        self.controls = frozenset(token["id"] for token in definition.get("added_tokens", []) if token.get("special"))
         self._by_name = by_name = vocabulary if isinstance(vocabulary, dict) else {}
         self._unknown = by_name.get(definition["model"].get("unk_token"))
         self._is_unknown = functools.lru_cache(4096)(lambda character: self._unknown in self.literal(character))
@@ -76,7 +76,7 @@ class Tokenizer:
         A control token has none, and nor has an id that the vocabulary lacks.
         """
         if token in self._added:
-            return b"" if token in self._controls else self._added[token].encode()
+            return b"" if token in self.controls else self._added[token].encode()
         return spelt_bytes(self._spellings.get(token, ""))
 
     @functools.cached_property

@@ -7,6 +7,7 @@ from typing import Any
 from omnijax.chat.model import TALKER, THINKER, VOCODER, ChatModel, DecodeClip
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.engine.pipeline import Edge, Pipeline, Stage
+from omnijax.families.minicpm_o.duplex import MiniCpmDuplex
 from omnijax.families.minicpm_o.hearing import HEARING, Hearing, HearingConfig
 from omnijax.families.minicpm_o.prompts import MiniCpmPrompts
 from omnijax.families.minicpm_o.talker import Talker, TalkerConfig
@@ -66,6 +67,9 @@ class MiniCpmModel(ChatModel):
 
     def prompts(self, files: Checkpoint, context_rows: int) -> MiniCpmPrompts:
         return MiniCpmPrompts(self.config, files, context_rows)
+
+    def duplex(self, files: Checkpoint, served: bool) -> MiniCpmDuplex:
+        return MiniCpmDuplex(self, files, served=served)
 
     def clip_decoder(self) -> DecodeClip:
         return WholeClips(self.vocoder)

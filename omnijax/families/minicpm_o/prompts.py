@@ -11,6 +11,7 @@ from omnijax.chat.options import ChatOptions
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.engine.client import EngineClient
 from omnijax.engine.request import GeneratorInput, TransformInput
+from omnijax.families.minicpm_o.duplex_prompts import MiniCpmDuplexPrompts
 from omnijax.families.minicpm_o.hearing import HEARING
 from omnijax.families.minicpm_o.layout import TurnLayout
 from omnijax.families.minicpm_o.media import Heard, MediaReader
@@ -58,6 +59,9 @@ class MiniCpmPrompts(ChatPrompts):
         self.served_pixels = slicing.max_slices * slicing.resolution**2
         self.voices, self.sample_rate = (("default",), SPEAKING_RATE) if config.talker else ((), 0)
         self.cloning = Voices(files)
+        self.duplex = MiniCpmDuplexPrompts(
+            self.tokenizer, self.tokens, self.reader, self.cloning, speaks=bool(self.voices)
+        )
 
     def for_speech(self, messages: list[Message], stored: bytes | None, options: ChatOptions) -> list[Message]:
         is_wanted = stored or options.speech_system

@@ -58,9 +58,3 @@ class Talker(nnx.Module):
     def scores(self, hidden: jax.Array) -> jax.Array:
         """Returns the raw scores of the class that follows each of the backbone's outputs."""
         return project(hidden, self.code_head[...], jnp.float32)
-
-
-def penalise_codes(scores: jax.Array, recent: jax.Array, penalty: jax.Array) -> jax.Array:
-    """Applies each stream's penalty once for each time that a code is among `recent` [streams, any]. -1 is none."""
-    factor = penalty[:, None] ** (recent[:, :, None] == jnp.arange(scores.shape[1])).sum(axis=1)
-    return jnp.where(scores < 0, scores * factor, scores / factor)

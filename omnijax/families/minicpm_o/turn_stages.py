@@ -8,11 +8,11 @@ from omnijax.backend.program import State
 from omnijax.engine.pipeline import GeneratorStage, Rows
 from omnijax.engine.plan import GeneratorPlan
 from omnijax.engine.request import HAS_VECTOR
-from omnijax.families.minicpm_o.talker import PENALISED_CODES, Talker, TalkerConfig, penalise_codes
+from omnijax.families.minicpm_o.talker import PENALISED_CODES, Talker, TalkerConfig
 from omnijax.families.minicpm_o.thinker import Thinker
 from omnijax.models.interfaces import Drawn
 from omnijax.models.sampling import Sampling, draw, penalise, temper
-from omnijax.models.text_sampling import BYTES_PER_SCORE, TokenHistory, draw_token
+from omnijax.models.text_sampling import BYTES_PER_SCORE, TokenHistory, draw_token, penalise_counts
 
 _CONTEXT_ROWS = 16384  # twice the prompt that the authors allow by default
 _LEAST_CODES, _LEAST_KEPT = 50, 3
@@ -99,7 +99,7 @@ class TalkerStage(GeneratorStage):
 
 def code_scores(scores: jax.Array, recent: jax.Array, sampling: Sampling) -> jax.Array:
     """Returns what a code is drawn from. Top-p comes before top-k, and the first code is spared both."""
-    scores = temper(penalise_codes(scores, recent, sampling.repetition_penalty), sampling.temperature)
+    scores = temper(penalise_counts(scores, recent, sampling.repetition_penalty), sampling.temperature)
     ranked, rank = -jnp.sort(-scores, axis=-1, stable=False), jnp.arange(scores.shape[1])
     mass, top_p, top_k = jax.nn.softmax(ranked), sampling.top_p[:, None], sampling.top_k[:, None]
     kept = (jnp.cumsum(mass, axis=-1) - mass < top_p) | (top_p >= 1) | (rank < _LEAST_KEPT)
