@@ -45,7 +45,8 @@ def load_model(launch: Launch) -> Served:
     if role == "transcriber":
         return load_transcriber(model, dtype, **alone)
     if role == "chat":
-        chat = load_chat(model, dtype, launch.quantize, transcriber=launch.transcriber, **alone)
+        alone |= {"transcriber": launch.transcriber, "max_conversations": launch.max_conversations}
+        chat = load_chat(model, dtype, launch.quantize, **alone)
         chat.store = VoiceStore(launch.voices_dir)
         return chat
     shared: Any = {"max_streams": streams, "quantize": launch.quantize, "transcriber": launch.transcriber}
@@ -78,6 +79,8 @@ def remote_model(launch: Launch, name: str, engine: EngineClient, codes: CodeCac
 def _model_and_role(launch: Launch) -> tuple[str, str]:
     """Returns the model, and "talker", "transcriber" or "chat". Raises if flags for another kind go with it."""
     model, roles = launch.random_weights or launch.model or "demo", roles_of(launch.model) if launch.model else []
+    if launch.max_conversations and not (launch.random_weights in RANDOM_CHATS or "chat" in roles):
+        raise InputError(f"{model} does not converse in full duplex, so it takes no --max-conversations")
     for role, (aliases, kind, flags) in _OTHER_ROLES.items():
         if launch.random_weights in aliases or role in roles:
             if flag := next((flag for flag in flags if getattr(launch, flag)), None):

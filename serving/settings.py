@@ -116,6 +116,7 @@ class Launch:
     encoders: int | None = None  # processes, for each one that answers HTTP; None to suit the device and the host
     log: LogSettings = dataclasses.field(default_factory=LogSettings)  # of the processes that the server starts
     transcriber: str | None = None  # beside a model that speaks; with `random_weights`, an alias
+    max_conversations: int | None = None  # in full duplex, on each engine
 
     def __post_init__(self) -> None:
         if self.settings.word_timestamps and not self.transcriber:

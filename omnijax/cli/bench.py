@@ -64,6 +64,7 @@ def bench(
         bool, typer.Option("--word-timestamps", help="Asks for word times in every request, and so for events.")
     ] = False,
     transcriber: Annotated[str | None, typer.Option(help="As for serve. Word times imply whisper-base.")] = None,
+    max_conversations: Annotated[int | None, typer.Option(min=0, help="As for serve.")] = None,
 ) -> None:
     """Measure a server's throughput and latency under load."""
     from omnijax.bench import command
@@ -73,6 +74,7 @@ def bench(
     flags |= {"--max-streams": str(max_streams) if max_streams else None, "--random-weights": random_weights}
     flags["--workers"] = None if workers is None else str(workers)
     flags["--encoders"] = None if encoders is None else str(encoders)
+    flags["--max-conversations"] = None if max_conversations is None else str(max_conversations)
     flags["--transcriber"] = transcriber or ("whisper-base" if word_timestamps and url is None else None)
     settings = command.BenchSettings(
         parse_runs(runs, workload, streams, requests),

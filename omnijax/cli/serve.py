@@ -93,6 +93,10 @@ def serve(
     word_timestamps: Annotated[
         bool, typer.Option("--word-timestamps", help="Finds word times unless a request turns them off.")
     ] = False,
+    max_conversations: Annotated[
+        int | None,
+        typer.Option(min=0, help="Calls in full duplex at once. By default as many as can be kept in real time."),
+    ] = None,
 ) -> None:
     """Serve OpenAI's speech or transcription API. Flags that name one thing of a list may be repeated."""
     from omnijax.serving.allow_list import AllowList
@@ -128,6 +132,7 @@ def serve(
         encoders=encoders,
         log=log,
         transcriber=transcriber,
+        max_conversations=max_conversations,
     )
     if replicas or ray_address:
         if workers or gpus:
