@@ -27,7 +27,11 @@ from omnijax.errors import EngineError, InputError, OverloadedError
 from omnijax.families.minicpm_o.vocoder_pool import PoolSizes, VocoderPool
 from omnijax.models.sampling import Sampling
 from omnijax.serving.workers.remote import EngineHost, RemoteEngine
+from tests.helpers import wav_bytes
+from tests.media.files import image_file
 from tests.minicpm_o import CASES, CLOSE, EXPECTED, shared_chat, sound, write_checkpoint
+from tests.serving.duplex.support import append, calling, sound_of, text_of
+from tests.serving.support import of_type, serving, upload
 
 SECONDS = sound("mic").reshape(-1, 16000)
 VOICE = sound("voice"), 16000
@@ -298,3 +302,26 @@ def test_a_long_conversation_leaves_memory_level(chat, monkeypatch):
     assert np.ptp(on_device[1:]) < 1000
     assert on_host[-1] - on_host[1] < 100_000
     assert rows.max() <= 200
+
+
+def test_a_call_in_a_stored_voice_is_the_authors_and_survives_an_interruption(chat, monkeypatch):
+    monkeypatch.setattr("omnijax.serving.sockets.duplex.dialogue._LATE_APPEND", 600)  # A step may have to compile.
+    authors, units = vars(chat.conversations.prompts.defaults) | {"greedy": True}, CASES["duplex"]["units"][:4]
+    frame = text_of(image_file(EXPECTED["input.frame"], "PNG"))
+    with serving(chat) as client:
+        assert upload(client, "golden", wav_bytes(EXPECTED["input.voice"][None] / 32767, 16000)).status_code == 200
+        with calling(client, extra=authors, voice="golden", input_audio_format="pcm_f32le") as talk:
+            for samples, want in zip(SECONDS, units, strict=False):
+                append(talk, samples, is_speech=True, video_frames=[frame] * ("frame" in want))
+                events = talk.until("response.listen" if want["listen"] else "response.output_audio_transcript.delta")
+                assert (of_type(events, "error"), events[-1].get("delta", "")) == ([], want["text"])
+            pcm = EXPECTED["duplex.unit3.pcm"].astype(np.float32)
+            assert np.linalg.norm(np.frombuffer(sound_of(events), "<i2") - pcm) <= 0.01 * np.linalg.norm(pcm)
+            talk.send("response.cancel")
+            append(talk, SECONDS[4])
+            assert of_type(talk.until("response.listen"), "response.done")[0]["response"]["status"] == "cancelled"
+            (call,) = chat.engine.live.scheduler.calls
+            assert call.context.rows > units[-1]["cache_rows"]
+            talk.send("session.close")
+            talk.until("session.closed")
+        assert client.delete("/v1/audio/voices/golden").status_code == 200

@@ -16,7 +16,7 @@ from omnijax.serving.sockets.duplex import schema
 from omnijax.serving.sockets.duplex.dialogue import Dialogue
 from omnijax.serving.sockets.duplex.hearing import Heard, Hearing
 from omnijax.serving.sockets.duplex.journal import Journal, error_of
-from omnijax.serving.sockets.duplex.settings import Settings
+from omnijax.serving.sockets.duplex.settings import WINDOW, Settings
 from omnijax.serving.sockets.duplex.switchboard import FAILED, Ending
 from omnijax.serving.sockets.events import part_of
 from omnijax.serving.sockets.session import NORMAL
@@ -151,7 +151,11 @@ class Call:
 
     async def _converse(self, settings: Settings, clip: Clip | None) -> None:
         answers = self._dialogue.answers
-        self._dialogue.conversation = await self._service.converse(settings.options, clip, answers.put_nowait)
+        try:
+            self._dialogue.conversation = await self._service.converse(settings.options, clip, answers.put_nowait)
+        except ContextError as error:
+            code = "invalid_sliding_window_config" if error.param in WINDOW else "context_full"
+            raise Refusal(400, str(error), code, error.param) from None
 
     def _apply(self, settings: Settings) -> None:
         self._hearing.configure(settings.input, settings.turn_detection)

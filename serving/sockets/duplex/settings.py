@@ -12,17 +12,17 @@ from omnijax.serving.schema import CustomVoice
 from omnijax.serving.sockets.duplex import schema
 from omnijax.serving.sockets.duplex.sound import INPUTS, OUTPUTS, SoundFormat
 
-_WINDOW = (
+WINDOW = (
     "sliding_window_mode",
     "basic_window_high_tokens",
     "basic_window_low_tokens",
     "context_max_units",
     "context_previous_max_tokens",
 )
-_NOT_EXTRAS = ("instructions", "speak", "allow_special_tokens", "context_rows", *_WINDOW)
+_NOT_EXTRAS = ("instructions", "speak", "allow_special_tokens", "context_rows", *WINDOW)
 _EXTRAS = [field.name for field in dataclasses.fields(DuplexOptions) if field.name not in _NOT_EXTRAS]
 _CODES = {
-    **dict.fromkeys(_WINDOW, "sliding_window_update_unsupported"),
+    **dict.fromkeys(WINDOW, "sliding_window_update_unsupported"),
     **{name: f"{name}_update_unsupported" for name in ("instructions", "ref_audio", "voice")},
 }
 
@@ -89,7 +89,7 @@ class Settings:
             },
             "idle_timeout_s": self.idle_timeout_s,
             "extra_body": {"auto_response": self.auto_response}
-            | {name: getattr(options, name) for name in (*_WINDOW, *_EXTRAS)},
+            | {name: getattr(options, name) for name in (*WINDOW, *_EXTRAS)},
         }
 
     def _fixed(self) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def default_settings(conversations: Conversations) -> Settings:
 def _options(options: DuplexOptions, asked: schema.Session, extras: schema.Extras) -> DuplexOptions:
     more, limit = extras.model_extra or {}, asked.max_output_tokens
     with schema.coded("invalid_sliding_window_config"):
-        options = options.updated({name: more.get(name) for name in _WINDOW})
+        options = options.updated({name: more.get(name) for name in WINDOW})
     named = {
         "instructions": asked.instructions,
         "initial_user_text": asked.initial_user_text,
