@@ -106,10 +106,10 @@ class Block(nnx.Module):
     """Applies attention, two convolutions and a feed-forward network, each with a norm and a gate for the time."""
 
     def __init__(self, config: FlowConfig, init: Init) -> None:
-        self.dtype, self.heads = jnp.dtype(init.dtype), config.heads
-        width, inner = config.width, config.heads * config.head_dim
-        self.qkv, self.out = Linear(width, 3 * inner, init, bias=True), Linear(inner, width, init, bias=True)
-        self.query_norm, self.key_norm = (Norm(config.head_dim, "layer", _INNER_EPS, init) for _ in range(2))
+        self.dtype, width, inner = jnp.dtype(init.dtype), config.width, config.heads * config.head_dim
+        self.qkv, self.out = Linear(width, 3 * inner, init), Linear(inner, width, init, bias=True)
+        # For the queries, keys and values: the product's bias, and the weight and bias of each head's norm.
+        self.head_vectors = init.in_float32().matrix(3, 3, config.heads, config.head_dim)
         self.first, self.second = (CarriedConv(width, CONV_TAPS, init) for _ in range(2))
         self.conv_norm = Norm(width, "layer", _INNER_EPS, init)
         self.up = Linear(width, config.ffn_width, init, bias=True)
@@ -134,10 +134,10 @@ class Block(nnx.Module):
 
     def _attend(self, qkv: jax.Array, cache: jax.Array, layer: jax.Array, places: Places) -> tuple[jax.Array, ...]:
         # Normalising the values too, and throwing that away, makes one pass of all three.
-        heads, norms = qkv.reshape(len(qkv), 3, self.heads, -1), (self.query_norm, self.key_norm, self.key_norm)
-        weight, bias = (jnp.stack([getattr(norm, x)[...] for norm in norms])[:, None] for x in ("weight", "bias"))
-        normed = normalise(heads, weight, bias, eps=_INNER_EPS, dtype=self.dtype)
-        heads = jnp.where(np.array([True, True, False])[:, None, None], normed, heads)
+        bias, *norm = jax.lax.optimization_barrier(self.head_vectors[...])  # so that one kernel takes them from the stack
+        heads = qkv.reshape(len(qkv), *bias.shape) + bias
+        normed = normalise(heads, *norm, eps=_INNER_EPS)
+        heads = jnp.where(np.array([True, True, False])[:, None, None], normed, heads).astype(self.dtype)
         page, row = jnp.divmod(places.rows, PAGE_ROWS)
         cache = cache.at[layer, page, row].set(heads[:, 1:].reshape(len(qkv), -1), mode="drop")
         query = heads[:, 0].reshape(len(places.lengths), -1, *heads.shape[2:])
@@ -197,7 +197,7 @@ class Flow(nnx.Module):
 
             def run_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
                 hidden, cache, new_tails = carry
-                own, layer = jax.tree.map(lambda x: entry(x, index), timed), (step * config.layers + index) % len(cache)
+                own, layer = jax.tree.map(lambda x: entry(x, index), timed), (step * config.layers + index) * (len(cache) > 1)
                 hidden, cache, last = entries(self.blocks, index)(
                     hidden, own, cache, layer, entry(tails, index), places
                 )

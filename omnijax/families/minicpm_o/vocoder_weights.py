@@ -203,11 +203,16 @@ def _flow_rules(c: FlowConfig) -> Rules:
         pairs = ({f"{layer}.weight": shape, f"{layer}.bias": shape[:1]} for layer, shape in layers.items())
         return Part({key: shape for pair in pairs for key, shape in pair.items()}, _modulations)
 
+    def head_vectors(*vectors: np.ndarray) -> np.ndarray:
+        biases, norms = np.reshape(vectors[:3], (1, 3, c.heads, -1)), np.reshape(vectors[3:], (2, 2, 1, -1))
+        return np.concatenate([biases, np.pad(norms.repeat(c.heads, axis=2), ((0, 0), (0, 1), (0, 0), (0, 0)))])
+
     def block(name: str) -> dict[str, Part]:
+        qkv = _qkv(f"{name}.attn.to_", inner, width)
+        norms = {f"{name}.attn.{x}_norm.{kind}": (c.head_dim,) for kind in ("weight", "bias") for x in "qk"}
         return {
-            **_qkv(f"{name}.attn.to_", inner, width),
-            **with_bias("query_norm", f"{name}.attn.q_norm", c.head_dim),
-            **with_bias("key_norm", f"{name}.attn.k_norm", c.head_dim),
+            "qkv.weight": qkv["qkv.weight"],
+            "head_vectors": Part({**qkv["qkv.bias"].tensors, **norms}, head_vectors),
             **with_bias("out", f"{name}.attn.proj", width, inner),
             **_conv("first.linear", f"{name}.conv.block.1", width, CONV_TAPS),
             **with_bias("conv_norm", f"{name}.conv.block.3", width),
