@@ -5,6 +5,7 @@ import queue
 
 import hypothesis
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -16,7 +17,7 @@ from omnijax.engine.request import Chunk, Finished, Request
 from omnijax.errors import InputError
 from omnijax.families.minicpm_o.code_encoder import EncoderState, remembered
 from omnijax.families.minicpm_o.flow import find_places
-from omnijax.families.minicpm_o.vocoder import Utterance
+from omnijax.families.minicpm_o.vocoder import Sound, Utterance, Vocoder
 from omnijax.families.minicpm_o.vocoder_pool import Call, PoolSizes, Turn, VocoderPool
 from omnijax.families.minicpm_o.vocoder_stage import Opening, VocoderStage, WholeClips, vocoder_input
 from omnijax.families.minicpm_o.voice import Voice
@@ -124,11 +125,32 @@ def test_the_parts_of_a_whole_utterance_are_the_authors(vocoder):
         np.testing.assert_allclose(value[0], EXPECTED[name], **tolerance, err_msg=name)
 
 
-def test_the_engine_streams_what_a_turn_would_without_its_silence(vocoder, pool):
-    stage = VocoderStage(vocoder, pcm16=False, voice_frames=128)
+class Repeater(Vocoder):
+    """Stands in for the networks. A code sounds as itself plus its voice's first code, and four are withheld."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def empty_state(self, slots, voice_frames):
+        return jnp.zeros(slots), jnp.zeros((slots, 4))
+
+    def prime(self, state, voice, slot):
+        return state[0].at[jnp.where(voice.length > 0, slot, 99)].set(voice.codes[:, 0], mode="drop"), state[1]
+
+    def step(self, state, calls):
+        (voices, kept), voiced = state, calls.length - 3 * (1 - calls.last)
+        new = jnp.where(jnp.arange(28) < voiced[:, None], calls.codes + voices[calls.voice_slot, None], -1)
+        sounds = jnp.hstack([kept[calls.slot], new])
+        kept = kept.at[calls.slot].set(jnp.take_along_axis(sounds, voiced[:, None] + jnp.arange(4), axis=1))
+        return (voices, kept), Sound(jnp.repeat(sounds, 960, axis=1), None)
+
+
+def test_the_engine_plays_each_code_once_in_the_voice_that_its_stream_opened_with(vocoder):
+    stage = VocoderStage(Repeater(vocoder.config), pcm16=False, voice_frames=128)
     plan = WindowPlan(slots=1, buckets=(1,), max_chunk=25, overlap=stage.overlap, item_s=stage.item_s)
     engine, rng = LocalEngine(Pipeline({"vocoder": stage}), {"vocoder": plan}), np.random.default_rng(0)
-    for voice, count in ((VOICE, 75), (VOICE, 1), (VOICE.cut(40), 51)):
+    other = Voice(np.full(400, 7), np.zeros((800, 80)), VOICE.speaker)
+    for voice, count in ((VOICE, 75), (VOICE, 1), (other, 51), (VOICE, 24)):
         codes, events = rng.integers(0, 6561, count, np.int32), queue.SimpleQueue()
         given = dataclasses.replace(vocoder_input(voice, 0), is_open=True)
         handle = engine.submit(Request(inputs={"vocoder": given}, outputs=("vocoder",)), events.put)
@@ -137,11 +159,7 @@ def test_the_engine_streams_what_a_turn_would_without_its_silence(vocoder, pool)
         while isinstance(event := events.get(timeout=300), Chunk):
             chunks.append(event.items.ravel())
         assert isinstance(event, Finished), event
-
-        turn, silenced = pool.begin(voice, 0), [4218] * 3 + codes.tolist()
-        turn.waiting.extend(Call(silenced[x : x + 28], x + 25 >= count, x) for x in range(0, count, 25))
-        assert_sounds_alike(np.concatenate(chunks), pool.launch([turn]).result()[0][3 * 960 :])
-    engine.stop()
+        np.testing.assert_array_equal(np.concatenate(chunks), np.repeat(codes + voice.codes[0], 960))
 
 
 def test_turns_share_a_voice_and_the_voice_idle_longest_gives_way(pool):

@@ -134,12 +134,14 @@ class Block(nnx.Module):
 
     def _attend(self, qkv: jax.Array, cache: jax.Array, layer: jax.Array, places: Places) -> tuple[jax.Array, ...]:
         # Normalising the values too, and throwing that away, makes one pass of all three.
-        bias, *norm = jax.lax.optimization_barrier(self.head_vectors[...])  # so that one kernel takes them from the stack
+        bias, *norm = jax.lax.optimization_barrier(
+            self.head_vectors[...]
+        )  # so that one kernel takes them from the stack
         heads = qkv.reshape(len(qkv), *bias.shape) + bias
         normed = normalise(heads, *norm, eps=_INNER_EPS)
         heads = jnp.where(np.array([True, True, False])[:, None, None], normed, heads).astype(self.dtype)
         page, row = jnp.divmod(places.rows, PAGE_ROWS)
-        cache = cache.at[layer, page, row].set(heads[:, 1:].reshape(len(qkv), -1), mode="drop")
+        cache = cache.at[layer, page, row].set(heads[:, 1:].reshape(len(qkv), -1), mode="drop", unique_indices=True)
         query = heads[:, 0].reshape(len(places.lengths), -1, *heads.shape[2:])
         return listed_attention(query, cache, layer, places.keys).reshape(len(qkv), -1), cache
 
@@ -197,7 +199,10 @@ class Flow(nnx.Module):
 
             def run_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
                 hidden, cache, new_tails = carry
-                own, layer = jax.tree.map(lambda x: entry(x, index), timed), (step * config.layers + index) * (len(cache) > 1)
+                own, layer = (
+                    jax.tree.map(lambda x: entry(x, index), timed),
+                    (step * config.layers + index) * (len(cache) > 1),
+                )
                 hidden, cache, last = entries(self.blocks, index)(
                     hidden, own, cache, layer, entry(tails, index), places
                 )

@@ -266,7 +266,7 @@ def _given(encoded: jax.Array, speaker: jax.Array, mel: jax.Array) -> jax.Array:
 def _stored(slots: Carried, new: Carried, slot: jax.Array, frames: jax.Array) -> Carried:
     """Writes each stream's part to its slot, unless it has no frames."""
     slot = jnp.where(frames > 0, slot, len(slots.speaker))
-    return jax.tree.map(lambda old, part: old.at[slot].set(part, mode="drop"), slots, new)
+    return jax.tree.map(lambda old, part: old.at[slot].set(part, mode="drop", unique_indices=True), slots, new)
 
 
 def _from(x: jax.Array, first: jax.Array, size: int) -> jax.Array:
