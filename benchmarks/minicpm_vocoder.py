@@ -61,6 +61,17 @@ def _voice(encoder: VoiceEncoder, state: State, items: jax.Array) -> tuple[State
     return state, (digits.mean() + speaker.mean())[None]
 
 
+def _launcher(program: Program, state: list[State], inputs: Any, empty: Any) -> Callable[[], Any]:
+    def call() -> jax.Array:
+        state[0], result = program(state[0], inputs)
+        return result
+
+    if not runtime.on_gpu():
+        return call
+    state[0] = program.capture(graphs := Graphs(), state[0], empty)
+    return functools.partial(program.replay, graphs, inputs)
+
+
 def main() -> None:
     """Compiles the cases side by side, and then times each."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -80,25 +91,13 @@ def main() -> None:
         encoder = RandomTable(functools.partial(VoiceEncoder, PUBLISHED_VOICE_ENCODER), {}).load(None, "bfloat16")
         programs["voice"] = Program("voice", _voice, encoder, graphs=gpu)
     slots = 1 + max(count * (part == "step") for part, count in cases.values())
-    state = jax.jit(lambda: vocoder.empty_state(slots, args.voice_frames))()
+    shared = [jax.jit(lambda: vocoder.empty_state(slots, args.voice_frames))()]  # Each call replaces its state.
+    states: dict[str, list[State]] = {"step": shared, "prime": shared, "voice": [()]}
     inputs = {case: inputs_of(*cases[case], args.voice_frames) for case in cases}
-    compile_all((programs[part], state, inputs[case][0]) for case, (part, _) in cases.items())
-
-    def plain_call(program: Program, inputs: Any) -> jax.Array:
-        nonlocal state
-        state, result = program(state, inputs)
-        return result
-
-    launchers: dict[str, Callable[[], Any]] = {}
-    for case, (part, _) in cases.items():
-        program, (timed, empty) = programs[part], inputs[case]
-        if gpu:
-            state = program.capture(graphs := Graphs(), state, empty)
-            launchers[case] = functools.partial(program.replay, graphs, timed)
-        else:
-            launchers[case] = functools.partial(plain_call, program, timed)
+    compile_all((programs[part], states[part][0], inputs[case][0]) for case, (part, _) in cases.items())
+    launchers = {case: _launcher(programs[part], states[part], *inputs[case]) for case, (part, _) in cases.items()}
     results: dict[str, Any] = {case: {"ms": milliseconds(launch)} for case, launch in launchers.items()}
-    summary = {"voice_frames": args.voice_frames, "slot_mb": round(num_bytes(state) / slots / 1e6), "cases": results}
+    summary = {"voice_frames": args.voice_frames, "slot_mb": round(num_bytes(shared) / slots / 1e6), "cases": results}
     report(summary, args.json)
     if args.profile:  # Afterwards, since the profiler slows every later launch.
         for case, launch in launchers.items():

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
+from omnijax.audio.resampling import REFERENCE_FILTER, resample
 from omnijax.backend.program import Program
 from omnijax.convert.onnx_file import OnnxFile
 from omnijax.convert.table import parameters_of
@@ -29,7 +30,7 @@ from omnijax.families.sources import open_part
 from omnijax.models.layers import Init
 from omnijax.pallas_kernels import use_implementation
 from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS
-from omnijax.voices.store import VoiceStore
+from omnijax.voices.store import Voice, VoiceStore
 from tests.checkpoints import SHARED
 from tests.minicpm_o import CLOSE, EXPECTED, sound, write_checkpoint
 
@@ -59,11 +60,13 @@ def test_features_are_the_authors():
         voice_features.tokenizer_features(sound("voice")), EXPECTED["voice.tokenizer_mel"], **CLOSE
     )
     np.testing.assert_allclose(voice_features.speaker_features(sound("voice")), EXPECTED["voice.fbank"], atol=2e-3)
+    resampled = resample(sound("voice")[None], 16000, 24000, REFERENCE_FILTER)
+    np.testing.assert_allclose(resampled[0, :2400], EXPECTED["voice.resampled_head"], **CLOSE)
 
 
 def test_a_voice_is_the_authors_and_is_prepared_once_however_it_comes(engine, folder, tmp_path):
     cache, path, store = VoiceCache(engine), folder / "assets" / "HT_ref_audio.wav", VoiceStore(tmp_path)
-    store.add("kept", path.read_bytes())
+    store.add(Voice("kept"), path.read_bytes())
     clips = [(sound("voice"), 16000), (EXPECTED["input.voice"], 16000), path, store.read("kept")[1]]
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         voice, *others = threads.map(cache.voice, clips)
