@@ -66,7 +66,7 @@ def test_features_are_the_authors():
 
 def test_a_voice_is_the_authors_and_is_prepared_once_however_it_comes(engine, folder, tmp_path):
     cache, path, store = VoiceCache(engine), folder / "assets" / "HT_ref_audio.wav", VoiceStore(tmp_path)
-    store.add(Voice("kept"), path.read_bytes())
+    store.add(Voice(name="kept"), path.read_bytes())
     clips = [(sound("voice"), 16000), (EXPECTED["input.voice"], 16000), path, store.read("kept")[1]]
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         voice, *others = threads.map(cache.voice, clips)
