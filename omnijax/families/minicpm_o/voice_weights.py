@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -182,7 +182,7 @@ def _speaker_rules(c: SpeakerConfig, graph: Graph) -> Rules:
     return rules | norm("norm", "/xvector/dense/nonlinear", c.output_width)
 
 
-def _part(tensors: list[tuple[str, Shape]], combine: Callable[..., np.ndarray]) -> Part:
+def _part(tensors: Sequence[tuple[str, Shape]], combine: Callable[..., np.ndarray]) -> Part:
     """Returns a part of tensors among which one may come twice, since an exporter stores equal ones once."""
     distinct = list(dict(tensors))
     return Part(dict(tensors), lambda *values: combine(*(values[distinct.index(name)] for name, _ in tensors)))
