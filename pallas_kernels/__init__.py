@@ -12,6 +12,7 @@ from omnijax.pallas_kernels.paged import paged_attention, paged_cache
 from omnijax.pallas_kernels.product import LinearWeights, linear
 from omnijax.pallas_kernels.ring import ring_attention, ring_cache
 from omnijax.pallas_kernels.rope import rope_angles, rotate
+from omnijax.pallas_kernels.snake import smooth_snake
 from omnijax.pallas_kernels.spans import Spans, span_attention
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "ring_cache",
     "rope_angles",
     "rotate",
+    "smooth_snake",
     "span_attention",
     "use_implementation",
     "use_interpreter",

@@ -13,7 +13,13 @@ Ref = Any
 
 
 def kernel(
-    body: Callable[..., None], name: str, *, hopper: bool, early: Callable[..., None] | None = None, **arguments: Any
+    body: Callable[..., None],
+    name: str,
+    *,
+    hopper: bool,
+    early: Callable[..., None] | None = None,
+    semantics: plgpu.LoweringSemantics = plgpu.LoweringSemantics.Warpgroup,
+    **arguments: Any,
 ) -> Callable[..., Any]:
     """Makes a kernel of `body` with `plgpu.kernel`, which takes the other arguments.
 
@@ -31,7 +37,7 @@ def kernel(
     return plgpu.kernel(
         overlapped if hopper and not interpreting() else body,
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=semantics),
         **arguments,
     )
 

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from omnijax.pallas_kernels.dispatch import Implementation, choose, convolution_form
+from omnijax.pallas_kernels.dispatch import Implementation, choose
 from omnijax.pallas_kernels.packing import TILE_ROWS
 
 CHANNEL_ALIGNMENT = 16
@@ -77,16 +77,14 @@ def convolve(
     zeros. So are those after x, and those from each signal's `lengths` on. The activated steps and the sums may be
     rounded to the matrix's dtype. All else is float32, until the result is rounded to `dtype`, by default that of x.
 
-    A strided or transposed convolution is one of these over several steps laid side by side. The kernel runs only
-    where it is asked for, by `implementation` or by OMNIJAX_CONVOLUTION=kernel.
+    A strided or transposed convolution is one of these over several steps laid side by side.
     """
-    dtype, form = jnp.dtype(dtype or x.dtype), convolution_form()
-    asked = implementation or (None if form == "kernel" else "reference")
-    chosen = choose("convolve", asked, convolve_obstacle(x, weights.matrix, dtype), quiet=True)
+    dtype = jnp.dtype(dtype or x.dtype)
+    chosen = choose("convolve", implementation, convolve_obstacle(x, weights.matrix, dtype), quiet=True)
     if earlier is None:
         earlier = jnp.zeros((len(x), weights.behind, x.shape[2]), x.dtype)
     if chosen == "reference":
-        return _reference(x, weights, earlier, lengths, residual, dtype, "library" if form == "library" else "product")
+        return _reference(x, weights, earlier, lengths, residual, dtype)
     tuning = tuning or default_tuning(x.shape[1], weights)
     sizes = x.shape[1], len(weights.matrix), x.shape[2]
     if any(size % part for size, part in zip(sizes, tuning, strict=False)):
@@ -135,7 +133,7 @@ def _sine_squared(x: jax.Array) -> jax.Array:
     return square * series * series
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "form"))
+@functools.partial(jax.jit, static_argnames="dtype")
 def _reference(
     x: jax.Array,
     weights: ConvWeights,
@@ -143,19 +141,21 @@ def _reference(
     lengths: jax.Array | None,
     residual: jax.Array | None,
     dtype: jnp.dtype,
-    form: Literal["product", "library"],
 ) -> jax.Array:
     matrix, steps = weights.matrix, x.shape[1]
     if lengths is not None:
         x = jnp.where(jnp.arange(steps)[:, None] < lengths[:, None, None], x, 0)
     x = jnp.pad(jnp.concatenate([earlier, x], axis=1), ((0, 0), (0, weights.ahead), (0, 0)))
-    y = _sums(activate(x.astype(jnp.float32), weights.before).astype(matrix.dtype), matrix, weights.dilation, form)
+    y = _sums(activate(x.astype(jnp.float32), weights.before).astype(matrix.dtype), matrix, weights.dilation)
     y = activate(y if weights.bias is None else y + weights.bias, weights.after)
     return (y if residual is None else y + residual).astype(dtype)
 
 
-def _sums(x: jax.Array, matrix: jax.Array, dilation: int, form: str) -> jax.Array:
-    """Convolves x [signals, steps, in] wherever every tap has a step. Returns float32."""
+def _sums(x: jax.Array, matrix: jax.Array, dilation: int) -> jax.Array:
+    """Convolves x [signals, steps, in] wherever every tap has a step. Returns float32.
+
+    It is a product, because XLA's convolution is a hundred times slower on a GPU unless cuDNN's choices are timed.
+    """
     (outputs, taps, inputs), precision = matrix.shape, "highest" if matrix.dtype == jnp.float32 else None
     steps = x.shape[1] - (taps - 1) * dilation
     product = functools.partial(jnp.einsum, "sti,oi->sto", precision=precision)
@@ -164,10 +164,6 @@ def _sums(x: jax.Array, matrix: jax.Array, dilation: int, form: str) -> jax.Arra
         by_tap = product(x, rows, preferred_element_type=jnp.float32)
         by_tap = by_tap[..., : outputs * taps].reshape(len(x), -1, outputs, taps)
         return functools.reduce(jnp.add, (by_tap[:, tap * dilation :, :, tap][:, :steps] for tap in range(taps)))
-    if taps > 1 and form == "library":
-        layouts = "NWC", "OWI", "NWC"
-        y = jax.lax.conv_general_dilated(x, matrix, [1], "VALID", None, [dilation], layouts, precision=precision)
-        return y.astype(jnp.float32)
     if taps > 1:  # Without the barrier XLA would compute the activation again for each tap.
         x = jax.lax.optimization_barrier(x)
     windows = jnp.concatenate([x[:, tap * dilation :][:, :steps] for tap in range(taps)], axis=-1)

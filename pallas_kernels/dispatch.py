@@ -70,13 +70,6 @@ def linear_rows(*, int8: bool = False) -> int:
     return int(rows)
 
 
-def convolution_form() -> str:
-    """Returns how `convolve` runs: as a matrix "product" by default, by XLA's "library" call, or as its "kernel"."""
-    if (form := os.environ.get("OMNIJAX_CONVOLUTION") or "product") not in ("product", "library", "kernel"):
-        raise ValueError(f"OMNIJAX_CONVOLUTION must be product, library or kernel, not {form!r}")
-    return form
-
-
 def choose(
     operation: str, requested: Implementation | None, obstacle: str | None, *, quiet: bool = False
 ) -> Implementation:

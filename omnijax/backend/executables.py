@@ -16,7 +16,7 @@ import jax
 from jax.experimental import serialize_executable
 
 from omnijax.files import replacing
-from omnijax.pallas_kernels.dispatch import convolution_form, current_implementation, linear_rows
+from omnijax.pallas_kernels.dispatch import current_implementation, linear_rows
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def path_for(description: str, arguments: Any) -> Path | None:
         structure,  # A module's is its classes and configs.
         [(leaf.shape, str(leaf.dtype)) for leaf in leaves],
         _code_digest(),
-        (current_implementation(), linear_rows(), linear_rows(int8=True), convolution_form()),
+        (current_implementation(), linear_rows(), linear_rows(int8=True)),
         (device.id, device.device_kind, device.client.platform_version),
         (os.environ.get("XLA_FLAGS"), [settings[name] for name in _TRACING_OPTIONS]),
     )

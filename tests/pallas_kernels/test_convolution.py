@@ -99,10 +99,8 @@ def test_at_full_size(backend, implementation, name):
     assert_near(convolve(x, weights, **more, implementation=implementation), exact(x, weights, **more), BFLOAT16_BOUND)
 
 
-@pytest.mark.parametrize("form", ["product", "library"])
 @pytest.mark.parametrize("outputs", [1, 12])
-def test_the_plain_forms_in_float32(monkeypatch, form, outputs):
-    monkeypatch.setenv("OMNIJAX_CONVOLUTION", form)
+def test_the_plain_form_in_float32(outputs):
     x, weights, more = case(9, 30, outputs, 7, 2, 5, Snake, Leaky, ["earlier", "lengths", "residual"], jnp.float32)
     assert_near(convolve(x, weights, **more), exact(x, weights, **more), 1e-5)
 

@@ -1,25 +1,19 @@
 """Defines BigVGAN, which turns mel frames into samples. Every layer sees each clip's true end, not the padding."""
 
 import dataclasses
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
 from omnijax.models.layers import Init
-from omnijax.pallas_kernels.convolution import ConvWeights, Snake, activate, convolve
-from omnijax.pallas_kernels.dispatch import convolution_form
+from omnijax.pallas_kernels import ConvWeights, Snake, convolve, smooth_snake, snake
+from omnijax.pallas_kernels.convolution import CHANNEL_ALIGNMENT
+from omnijax.pallas_kernels.dispatch import current_implementation
 from omnijax.pallas_kernels.packing import TILE_ROWS
 
 OUTER_TAPS = 7
-
-_FILTER = np.sinc((np.arange(12) - 5.5) / 2) * np.kaiser(12, 4.6638)
-_FILTER = (_FILTER / _FILTER.sum()).astype(np.float32)
-_ACTIVATION_REACH = 5  # steps on each side
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,10 +41,10 @@ class BigVganConfig:
     def reach(self) -> int:
         """Returns how many frames on each side a sample may depend on."""
         block = max(
-            sum(kernel // 2 * (dilation + 1) + 2 * _ACTIVATION_REACH for dilation in dilations)
+            sum(kernel // 2 * (dilation + 1) + 2 * snake.REACH for dilation in dilations)
             for kernel, dilations in zip(self.kernels, self.dilations, strict=True)
         )
-        steps = OUTER_TAPS // 2 + _ACTIVATION_REACH
+        steps = OUTER_TAPS // 2 + snake.REACH
         for stage, rate in reversed(list(enumerate(self.rates))):
             steps = math.ceil((steps + block) / rate) + self.upsample_taps(stage) // 2
         return steps + OUTER_TAPS // 2
@@ -64,11 +58,13 @@ class Conv(nnx.Module):
         self.weight = init.matrix(outputs, taps * inputs)
         self.bias = init.vector(outputs, 0.0) if bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        matrix = self.weight[...].reshape(self.weight.shape[0], self.taps, -1)
-        weights = ConvWeights(matrix=matrix, dilation=self.dilation, ahead=self.taps // 2 * self.dilation)
-        y = convolve(x.astype(matrix.dtype), weights)
-        return y if self.bias is None else y + self.bias[...]
+    def __call__(self, x: jax.Array, residual: jax.Array | None = None, outputs: int | None = None) -> jax.Array:
+        """Ignores channels of x beyond its own inputs, and fills its result up to `outputs` channels with zeros."""
+        matrix, outputs = self.weight[...], outputs or self.weight.shape[0]
+        matrix = _widened(matrix.reshape(len(matrix), self.taps, -1), outputs, self.taps, x.shape[2])
+        bias = None if self.bias is None else _widened(self.bias[...], outputs)
+        weights = ConvWeights(matrix=matrix, bias=bias, dilation=self.dilation, ahead=self.taps // 2 * self.dilation)
+        return convolve(x.astype(matrix.dtype), weights, residual=residual)
 
 
 class Activation(nnx.Module):
@@ -80,7 +76,8 @@ class Activation(nnx.Module):
 
     def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
         """Activates x [clips, steps, channels]. The result has zeros after each clip's end."""
-        return _activate(x, lengths, Snake(self.frequency[...], self.gain[...]), self.dtype)
+        vectors = (_widened(vector[...], x.shape[2]) for vector in (self.frequency, self.gain))
+        return smooth_snake(x, lengths, Snake(*vectors), self.dtype)
 
 
 class ResidualUnit(nnx.Module):
@@ -92,9 +89,9 @@ class ResidualUnit(nnx.Module):
 
     def __call__(self, x: jax.Array, lengths: jax.Array) -> jax.Array:
         y = x
-        for activation, conv in zip(self.activations, self.convs, strict=True):
-            y = conv(activation(y, lengths))
-        return x + y
+        for activation, conv, residual in zip(self.activations, self.convs, (None, x), strict=True):
+            y = conv(activation(y, lengths), residual, x.shape[2])
+        return y
 
 
 class Stage(nnx.Module):
@@ -110,15 +107,15 @@ class Stage(nnx.Module):
 
     def __call__(self, x: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
         x = self.upsample(_cut(x, lengths)).reshape(len(x), self.rate * x.shape[1], -1)
-        if convolution_form() == "kernel":  # It takes whole tiles.
-            x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % TILE_ROWS), (0, 0)))
-        total, lengths = jnp.zeros_like(x), self.rate * lengths
+        if current_implementation() != "reference":  # The kernels take whole tiles.
+            x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % TILE_ROWS), (0, -x.shape[2] % CHANNEL_ALIGNMENT)))
+        total, lengths = jnp.zeros(x.shape), self.rate * lengths
         for block in self.blocks:
             y = x
             for unit in block:
                 y = unit(y, lengths)
             total += y
-        return total / len(self.blocks), lengths
+        return (total / len(self.blocks)).astype(x.dtype), lengths
 
 
 class BigVgan(nnx.Module):
@@ -139,34 +136,9 @@ class BigVgan(nnx.Module):
         return jnp.clip(self.last(self.activation(x, lengths))[:, : mel.shape[1] * self.config.hop, 0], -1, 1)
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
-def _activate(x: jax.Array, lengths: jax.Array, snake: Snake, dtype: DTypeLike) -> jax.Array:
-    """Doubles the rate, activates, and halves it again. The even and odd steps of the fast signal are kept apart."""
-    steps, last = x.shape[1], jnp.maximum(lengths - 1, 0)[:, None, None]
-
-    def held(signal: jax.Array, before: jax.Array, after: jax.Array) -> list[jax.Array]:
-        """Returns the signal moved by -3 to 3 steps, with `before` ahead of its start and `after` past its end."""
-        step, padded = jnp.arange(-3, steps + 3)[:, None], jnp.pad(signal, ((0, 0), (3, 3), (0, 0)))
-        padded = jnp.where(step < 0, before, jnp.where(step > last, after, padded)).astype(jnp.float32)
-        return [padded[:, start : start + steps] for start in range(7)]
-
-    def at_end(signal: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(signal, last, axis=1, mode="promise_in_bounds")
-
-    def fast(moved: list[jax.Array], taps: np.ndarray) -> jax.Array:
-        return activate(_weighted(moved, 2 * taps), snake).astype(dtype)
-
-    moved = held(x, x[:, :1], at_end(x))
-    # Without the barrier XLA would compute each sine again for all six outputs that use it.
-    even, odd = jax.lax.optimization_barrier((fast(moved[:6], _FILTER[0::2]), fast(moved[1:], _FILTER[1::2])))
-    ends = even[:, :1], at_end(odd)
-    y = _weighted(held(odd, *ends)[:6], _FILTER[0::2]) + _weighted(held(even, *ends)[1:], _FILTER[1::2])
-    return _cut(y, lengths).astype(dtype)
-
-
-def _weighted(signals: list[jax.Array], weights: np.ndarray) -> jax.Array:
-    first, *others = (signal * weight for signal, weight in zip(signals, weights, strict=True))
-    return sum(others, first)
+def _widened(x: jax.Array, *shape: int) -> jax.Array:
+    """Adds zeros at the end of each axis, up to `shape`."""
+    return jnp.pad(x, [(0, wanted - size) for wanted, size in zip(shape, x.shape, strict=True)])
 
 
 def _cut(x: jax.Array, lengths: jax.Array) -> jax.Array:
