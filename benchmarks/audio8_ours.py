@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 import json
-import os
 import time
 import traceback
 from collections.abc import Callable
@@ -33,7 +32,7 @@ Timer = Callable[[], dict[str, Any]]
 """Times one case that has been compiled."""
 
 _SWEPT_FRAMES = 256
-_STEPS = {768: 32, 384: 256, 192: 1024, 96: 2048}  # in a frame, by the width of the decoder's block
+_STEPS = {384: 256, 192: 1024, 96: 2048}  # in a frame, by the width of the decoder's block
 _TUNINGS = [
     (128, 96, 64, 3),
     (128, 96, 96, 3),
@@ -112,7 +111,7 @@ def step_timers(calls: dict[str, parts.TimedCall], path: Path | None) -> tuple[d
 def sweep_timers(width: int) -> dict[str, Timer]:
     """Compiles the three kinds of convolution of the decoder's block of that width, in each form and tuning."""
     rng, steps, timers = np.random.default_rng(0), _STEPS[width], dict[str, Timer]()
-    stride = steps // _STEPS.get(2 * width, 4)
+    stride = steps // _STEPS.get(2 * width, 32)
 
     def normal(*shape: int, scale: float = 1) -> jax.Array:
         return jnp.asarray(scale * rng.standard_normal(shape, np.float32), jnp.bfloat16)
@@ -133,25 +132,23 @@ def sweep_timers(width: int) -> dict[str, Timer]:
     }
     for kind, arguments in kinds.items():
         sizes = arguments[0].shape[1], len(arguments[1].matrix), arguments[0].shape[2]
-        ways: list[tuple[str, ConvTuning | None]] = [("product", None), ("library", None)]
+        ways: list[tuple[str, ConvTuning | None]] = [("product", None)]
         if runtime.on_gpu() and not convolve_obstacle(arguments[0], arguments[1].matrix, x.dtype):
             ways += [("kernel", ConvTuning(*t)) for t in _TUNINGS if not np.remainder(sizes, t[:3]).any()]
-        plain = _compiled_convolution("product", None, arguments)
+        plain = _compiled_convolution(None, arguments)
         for form, tuning in ways:
             name = " ".join(map(str, (kind, form, *(tuning or ()))))
             try:
-                timers[name] = functools.partial(
-                    _time_convolution, _compiled_convolution(form, tuning, arguments), plain
-                )
+                timers[name] = functools.partial(_time_convolution, _compiled_convolution(tuning, arguments), plain)
             except Exception as error:
                 timers[name] = functools.partial(dict, error=f"{error!r:.300}")
     return timers
 
 
-def _compiled_convolution(form: str, tuning: ConvTuning | None, arguments: tuple) -> Callable[[], jax.Array]:
-    with mock.patch.dict(os.environ, OMNIJAX_CONVOLUTION=form):
-        run = jax.jit(lambda x, w, earlier, residual: convolve(x, w, earlier=earlier, residual=residual, tuning=tuning))
-        compiled = run.lower(*arguments).compile(GPU_COMPILER_OPTIONS if runtime.on_gpu() else None)
+def _compiled_convolution(tuning: ConvTuning | None, arguments: tuple) -> Callable[[], jax.Array]:
+    way = functools.partial(convolve, tuning=tuning, implementation=None if tuning else "reference")
+    run = jax.jit(lambda x, w, earlier, residual: way(x, w, earlier=earlier, residual=residual))
+    compiled = run.lower(*arguments).compile(GPU_COMPILER_OPTIONS if runtime.on_gpu() else None)
     return functools.partial(compiled, *arguments)
 
 
@@ -166,20 +163,20 @@ def _time_convolution(run: Callable[[], jax.Array], plain: Callable[[], jax.Arra
 def main() -> None:
     """Compiles the part, waits for its turn, and rewrites the results file after each case."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("product", "library", "kernel", "talker", "linear", "sweep"))
+    parser.add_argument("part", choices=("product", "kernel", "talker", "sweep"))
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--json", type=Path, required=True)
     parser.add_argument("--wait-for", type=Path)
     args = parser.parse_args()
     if args.part == "sweep":
         timers, profilers = sweep_timers(int(args.cases[0])), dict[str, Timer]()
-    elif args.part in ("talker", "linear"):
-        if args.part == "linear":
-            os.environ["OMNIJAX_LINEAR_ROWS"] = "64"
+    elif args.part == "talker":
         talker = random_tables("audio8")[0].load(None, "bfloat16")
         timers, profilers = step_timers({case: talker_call(talker, case) for case in args.cases}, None)
     else:
-        os.environ["OMNIJAX_CONVOLUTION"], codec = args.part, calm_codec()
+        codec = calm_codec()
+        if args.part == "product":
+            mock.patch("omnijax.pallas_kernels.convolution.convolve_obstacle", return_value="it is left out").start()
         timers, profilers = step_timers({case: codec_call(codec, case) for case in args.cases}, args.json)
     Path(f"{args.json}.ready").touch()
     while args.wait_for and not args.wait_for.exists():

@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.harness import report
 
-FORMS = ("product", "library", "kernel")
+FORMS = ("product", "kernel")
 _TURN_S = 15
 _MEMORY_SHARE = 0.12  # of the card, for each process that runs JAX
 
@@ -28,9 +28,8 @@ def commands(args: argparse.Namespace) -> dict[str, list[str]]:
     """Returns the module and arguments of each part, by name."""
     ours, peer = "benchmarks.audio8_ours", "benchmarks.audio8_peer"
     if args.sweep:
-        return {f"{width} channels": [ours, "sweep", str(width)] for width in (768, 384, 192, 96)}
+        return {f"{width} channels": [ours, "sweep", str(width)] for width in (384, 192, 96)}
     parts = {form: [ours, form, *args.cases] for form in FORMS} | {"talker": [ours, "talker", "1", "128"]}
-    parts["talker with linear"] = [ours, "linear", "1"]
     if args.peer:
         parts["peer eager"] = [peer, str(args.peer), "eager", *args.cases]
         parts |= {f"peer compiled {case}": [peer, str(args.peer), "compiled", case] for case in args.cases}

@@ -131,6 +131,7 @@ def theirs(args: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
     device, dit = "cuda" if torch.cuda.is_available() else "cpu", config["token2wav_config"]["dit_config"]
     dit |= {"hidden_size": dit["dim"], "num_hidden_layers": dit["depth"], "num_attention_heads": dit["heads"]}
     config["talker_config"]["embedding_size"] = config["thinker_config"]["text_config"]["hidden_size"]
+    config["thinker_config"]["vision_start_token_id"] = 151652  # Some releases of transformers have no default.
     with torch.device(device):
         model = transformers.Qwen2_5OmniForConditionalGeneration._from_config(
             transformers.Qwen2_5OmniConfig(**config), dtype=getattr(torch, args.dtype), attn_implementation="sdpa"

@@ -6,7 +6,7 @@ from omnijax.pallas_kernels.dense import dense_attention
 from omnijax.pallas_kernels.dispatch import Implementation, use_implementation
 from omnijax.pallas_kernels.frame import frame_attention, frame_cache
 from omnijax.pallas_kernels.interpreter import use_interpreter
-from omnijax.pallas_kernels.norm import HeadNorms, normalise
+from omnijax.pallas_kernels.norm import Branch, HeadNorms, add_and_normalise, normalise
 from omnijax.pallas_kernels.packing import PAGE_ROWS, Packing, Segments, pack
 from omnijax.pallas_kernels.paged import paged_attention, paged_cache
 from omnijax.pallas_kernels.product import LinearWeights, linear
@@ -17,6 +17,7 @@ from omnijax.pallas_kernels.spans import Spans, span_attention
 
 __all__ = [
     "PAGE_ROWS",
+    "Branch",
     "ConvWeights",
     "HeadNorms",
     "Implementation",
@@ -26,6 +27,7 @@ __all__ = [
     "Segments",
     "Snake",
     "Spans",
+    "add_and_normalise",
     "convolve",
     "cross_attention",
     "cross_memory",

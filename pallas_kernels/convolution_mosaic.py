@@ -6,7 +6,6 @@ cores read shared memory only from aligned rows, so the window reaches them thro
 """
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -158,7 +157,7 @@ def convolution_kernel(
             own = jax.tree.map(lambda vector: _load(vector.at[columns], in_layout.reduce(0)), before)
             for offset, values in loaded.items():
                 if own is not None:
-                    values = _activated(values.astype(jnp.float32), own).astype(jnp.bfloat16)
+                    values = _activated(values.astype(jnp.float32), own, in_layout).astype(jnp.bfloat16)
                 _write_skewed(window.at[pl.ds(lead + offset, len(values)), : tuning.inputs], values, in_layout)
 
         def add_group(group: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
@@ -176,7 +175,7 @@ def convolution_kernel(
 
         bias, after = jax.tree.map(lambda vector: _load(vector.at[own_outputs], _SUMS.reduce(0)), (bias, after))
         for row, y in zip(parts, sums, strict=True):
-            y = _activated(y if bias is None else y + by_column(bias, y), after)
+            y = _activated(y if bias is None else y + plgpu.layout_cast(by_column(bias, y), _SUMS), after, _SUMS)
             _write_skewed(window.at[pl.ds(row, TILE_ROWS), : tuning.outputs], y.astype(jnp.bfloat16), _SUMS)
         # By way of the window, so that a warp writes whole rows.
         y = _read_skewed(window.at[: tuning.steps, : tuning.outputs], out_layout)
@@ -192,6 +191,7 @@ def convolution_kernel(
         hopper=implementation == "mosaic",
         out_type=jax.ShapeDtypeStruct((signals, steps, outputs), jnp.bfloat16),
         scratch_types=[plgpu.SMEM(window_shape, jnp.bfloat16), *core_type.scratch_types(tuning, groups * taps)],
+        semantics=plgpu.LoweringSemantics.Lane,  # It lowers in half the time, and a vocoder has many shapes.
         grid=(signals * runs * (outputs // tuning.outputs),),
         grid_names=("block",),
     )(
@@ -202,9 +202,9 @@ def convolution_kernel(
     )
 
 
-def _activated(x: jax.Array, activation: Any) -> jax.Array:
+def _activated(x: jax.Array, activation: Any, layout: Any) -> jax.Array:
     """Applies an activation with the hardware's sine, which is far more exact than bfloat16."""
-    spread = jax.tree.map(functools.partial(by_column, like=x), activation)
+    spread = jax.tree.map(lambda vector: plgpu.layout_cast(by_column(vector, x), layout), activation)
     return activate(x, spread, lambda angle: jnp.square(jnp.sin(angle)))
 
 

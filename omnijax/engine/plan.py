@@ -33,7 +33,7 @@ _GPU_ROW_BUCKETS: tuple[int, ...] = (16, 64, 128, 256, 384, 512, 768, 1024)
 _GPU_ITEM_BUCKETS = (2, 16, 64, 128, 256, 384, 512)
 _CPU_ROW_BUCKETS: tuple[int, ...] = (1, 2, 4, 8, 16, 64, 128, 256, 512, 1024)
 _LEAST_PROMPT_BUCKET = 16
-_GPU_WINDOW_BUCKETS = (1, 2, 4, 8, 16)
+_GPU_WINDOW_BUCKETS = (1, 4, 16)  # They are few, because a vocoder compiles slowly.
 _CPU_ITEM_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from omnijax.models.layers import Init, Linear, Norm, entries, entry
-from omnijax.pallas_kernels import Spans, rope_angles, rotate, span_attention
+from omnijax.models.layers import Init, Linear, Norm, entries, entry, project
+from omnijax.pallas_kernels import Branch, Spans, add_and_normalise, rope_angles, rotate, span_attention
 from omnijax.pallas_kernels.rope import Angles
 
 Solver = Literal["rk4", "euler"]
@@ -59,16 +59,23 @@ class Block(nnx.Module):
         self.attention_scale, self.ffn_scale = (timed.vector(config.width, 0.01) for _ in range(2))
 
     def __call__(
-        self, z: jax.Array, time: jax.Array, angles: Angles, attend: Callable[[jax.Array], jax.Array]
-    ) -> jax.Array:
-        qkv, rows = self.qkv(entries(self.attention_norm, time)(z, self.dtype)), len(z)
+        self,
+        z: jax.Array,
+        branch: Branch | None,
+        time: jax.Array,
+        angles: Angles,
+        attend: Callable[[jax.Array], jax.Array],
+    ) -> tuple[jax.Array, Branch]:
+        """Takes and gives the rows with a branch that is still to be added, since the next norm does that for free."""
+        z, normed = _add_and_norm(z, branch, entries(self.attention_norm, time), self.dtype)
+        qkv, rows = self.qkv(normed), len(z)
         # Only the first head is rotated. Its query and key lie side by side, so one update in place does both.
         turned = rotate(qkv[:, : 4 * angles[0].shape[1]].reshape(rows, 2, -1), *angles)
         qkv = jax.lax.dynamic_update_slice(qkv, turned.reshape(rows, -1).astype(qkv.dtype), (0, 0))
         attended = attend(qkv.reshape(rows, self.heads, 3, -1)).reshape(rows, -1)
-        z += entry(self.attention_scale[...], time) * self.out(attended)
-        hidden = jax.nn.gelu(self.up(entries(self.ffn_norm, time)(z, self.dtype)), approximate=True)
-        return z + entry(self.ffn_scale[...], time) * self.down(hidden)
+        branch = _gated(self.out, attended, entry(self.attention_scale[...], time))
+        z, normed = _add_and_norm(z, branch, entries(self.ffn_norm, time), self.dtype)
+        return z, _gated(self.down, jax.nn.gelu(self.up(normed), approximate=True), entry(self.ffn_scale[...], time))
 
 
 class Dit(nnx.Module):
@@ -100,10 +107,10 @@ class Dit(nnx.Module):
         attends = {look: _block_attention(lengths, frames, config.block, *look) for look in sorted(set(looks))}
 
         def velocities(time: jax.Array, x: jax.Array) -> jax.Array:
-            z = (given + self.state_in(x)).reshape(-1, config.width)
+            z, branch = (given + self.state_in(x)).reshape(-1, config.width), None
             for block, look in zip(self.blocks, looks, strict=True):
-                z = block(z, time, angles, attends[look])
-            return self.state_out(entries(self.norm, time)(z)).reshape(2, *x.shape)
+                z, branch = block(z, branch, time, angles, attends[look])
+            return self.state_out(_add_and_norm(z, branch, entries(self.norm, time), z.dtype)[1]).reshape(2, *x.shape)
 
         return velocities
 
@@ -145,6 +152,18 @@ def _block_attention(
     spans = Spans(*((jnp.minimum(edge, lengths[:, None]) + first).reshape(-1).astype(jnp.int32) for edge in edges))
     reach = (1 + (back or ahead)) * block
     return functools.partial(span_attention, spans=spans, reach=reach, block=block)
+
+
+def _gated(linear: Linear, x: jax.Array, gate: jax.Array) -> Branch:
+    assert linear.bias is not None
+    return Branch(project(x, linear.weight[...]), linear.bias[...], gate)
+
+
+def _add_and_norm(z: jax.Array, branch: Branch | None, norm: Norm, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    if branch is None:
+        return z, norm(z, dtype)
+    assert norm.bias is not None
+    return add_and_normalise(z, branch, norm.weight[...], norm.bias[...], eps=norm.eps, dtype=dtype)
 
 
 def _biased(inputs: int, outputs: int, init: Init) -> Linear:
