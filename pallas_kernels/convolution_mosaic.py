@@ -97,7 +97,7 @@ class Portable(Core):
         sums = [plgpu.layout_cast(total, plgpu.Layout.MMA_ACC(jnp.bfloat16)) for total in sums]
         for start in range(0, inputs, CHANNEL_ALIGNMENT):  # Every warp holds all of the right operand.
             columns = pl.ds(start, CHANNEL_ALIGNMENT)
-            right = _read_skewed(self._tiles.at[:, columns].transpose((1, 0)), plgpu.Layout.MMA_RHS(jnp.bfloat16))
+            right = _read_skewed(self._tiles.at[:, columns], plgpu.Layout.MMA_RHS(jnp.bfloat16), transposed=True)
             lefts = (_read_skewed(window.at[:, columns], plgpu.Layout.MMA_LHS(jnp.bfloat16)) for window in windows)
             sums = [plgpu.mma(total, left, right) for total, left in zip(sums, lefts, strict=True)]
         return sums
@@ -235,13 +235,15 @@ def _load(ref: Ref, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def _read_skewed(ref: Ref, layout: Any) -> jax.Array:
+def _read_skewed(ref: Ref, layout: Any, *, transposed: bool = False) -> jax.Array:
     """Loads part of a skewed buffer. Mosaic's layout inference fails on such strides, so this goes around it."""
     if interpreting():
-        return ref[...]
+        return ref[...].T if transposed else ref[...]
+    shape = ref.shape[::-1] if transposed else ref.shape
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(ref.shape, ref.dtype, layout))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout))
     def read(_: Any, memory: Any) -> Any:
+        memory = mgpu.memref_transpose(memory, (1, 0)) if transposed else memory
         return mgpu.FragmentedArray.load_untiled(memory, layout=layout.to_mgpu(), optimized=False)
 
     return read(ref)
