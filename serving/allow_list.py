@@ -100,7 +100,7 @@ class AllowList:
             if (address := _split_url(url)) is None or not self._allows_url(address):
                 subject = "redirects to an address that is" if redirects else "is"
                 raise _ref_audio_error(
-                    f"{asked!r:.200} {subject} not allowed by --allow-url; send the clip as a data URL"
+                    f"{asked!r:.200} {subject} not allowed by --allow-url; send the file as a data URL"
                 )
             try:
                 if isinstance(reply := _http_get(address, deadline), bytes):

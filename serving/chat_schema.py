@@ -1,5 +1,6 @@
 """Defines the fields of a chat request, in OpenAI's and vllm-omni's spellings, and what they mean."""
 
+import json
 from typing import Any, Literal, Self
 
 import pydantic
@@ -17,6 +18,7 @@ OPENAI_CHAT_MODELS = (
 _DRAWING = ("temperature", "top_k", "top_p", "repetition_penalty")
 _THINKERS = (*_DRAWING, "frequency_penalty", "presence_penalty", "stop", "stop_token_ids", "min_tokens", "max_tokens")
 _MEDIA = ("use_audio_in_video", "fps", "min_pixels", "max_pixels")
+_OF_SPEECH = ("audio", "voice", "speaker")
 # What the model cannot do, with the values that ask for none of it.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
@@ -100,13 +102,14 @@ class ChatRequest(StageSampling):
     def _refuse_unsupported(self) -> Self:
         for name, neutral in _NEUTRAL.items():
             if (value := (self.model_extra or {}).get(name)) is not None and value not in neutral:
-                raise InputError(f"{name} is not supported by this model; leave it out", name)
+                taken = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
+                raise InputError(f"this model does not support {name} as given; leave it out{taken}", name)
         return self
 
-    @property
-    def ignored(self) -> list[str]:
+    def ignored(self, *, speaks: bool) -> list[str]:
         """Returns the names of the fields that have no effect."""
-        return [name for name, value in (self.model_extra or {}).items() if value is not None and name not in _NEUTRAL]
+        unused = (self.model_extra or {}) | ({} if speaks else {name: getattr(self, name) for name in _OF_SPEECH})
+        return [name for name, value in unused.items() if value is not None and name not in _NEUTRAL]
 
     def wanted(self, compat: Compat, can_speak: bool) -> set[str]:
         """Returns the modalities of the reply."""

@@ -105,11 +105,11 @@ class Metrics:
         self.frames.inc(text.num_samples)
         self.latency.observe(text.elapsed_s)
         self.queue_wait.observe(text.waited_s)
-        self.duration.observe(text.audio_s)
         if text.key_name:
             self._key_texts(text.key_name).inc()
             self._key_audio(text.key_name).inc(text.audio_s)
         if text.audio_s:
+            self.duration.observe(text.audio_s)
             self.real_time_factor.observe(text.elapsed_s / text.audio_s)
         if text.streamed:
             self.completed.inc()

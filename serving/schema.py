@@ -226,7 +226,7 @@ def _voice_name(voice: str | CustomVoice | None) -> str | None:
 
 def data_of(url: str) -> bytes:
     """Returns the bytes of the file in a base64 data: URL."""
-    header, comma, payload = url.partition(",")
+    header, comma, payload = url.rpartition(",")  # A browser's media type may list its codecs, with commas.
     if not (comma and header.lower().endswith(";base64")):
         raise InputError("ref_audio must be a data URL: data:audio/wav;base64,<the file in base64>", "ref_audio")
     try:

@@ -125,7 +125,8 @@ def _part(part: Any, where: str) -> str | MediaPart:
 
 
 def _is_source(value: Any) -> bool:
-    return is_text(value) or isinstance(value, _IN_MEMORY) or hasattr(value, "read") or hasattr(value, "__array__")
+    is_like_one = any(hasattr(value, name) for name in ("read", "__array__", "__array_interface__"))
+    return is_text(value) or isinstance(value, _IN_MEMORY) or is_like_one
 
 
 def _text(text: Any, where: str) -> str:
@@ -147,7 +148,7 @@ def _load(source: Any, fetch: Fetch) -> Any:
         return source
     if not _is_data_url(source):
         return fetch(source)
-    head, _, data = source.partition(",")
+    head, _, data = source.rpartition(",")  # A browser's media type may list its codecs, with commas.
     if not head.lower().endswith(";base64"):
         raise InputError("a data URL must have the form data:<media type>;base64,<data>")
     try:  # Encoders differ in their line breaks, their padding and their last two characters.

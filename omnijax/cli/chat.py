@@ -69,6 +69,8 @@ def chat(
     options |= {"voice": voice, "greedy": greedy, "seed": seed}
     options |= {"max_tokens": max_tokens, "temperature": temperature, "use_audio_in_video": use_audio_in_video}
     ChatOptions().updated(options)
+    if voice and not options["speak"]:
+        raise InputError("--voice is for a spoken reply, so it needs -o FILE or --play")
     if output:
         file_format_of(output)
     media = [(kind, path) for kind, paths in zip(_KINDS, (audio, image, video), strict=True) for path in paths or ()]
@@ -92,6 +94,8 @@ def chat(
             _converse(talk, output)
         else:
             talk.answer(parts, output)
+    except InputError as error:
+        raise _naming_its_file(error, [path for _, path in media]) from None
     finally:
         wait_until_idle(talk.chat.engine)
 
@@ -141,6 +145,14 @@ class _Conversation:
                 reply.save(output)
                 logger.info("Wrote %s: %.1f s, seed %d", output, reply.audio.shape[1] / reply.sample_rate, reply.seed)
         return reply.text
+
+
+def _naming_its_file(error: InputError, files: list[Path]) -> InputError:
+    """Returns the error with the name of a file in place of its part of the message. The files come first."""
+    part = re.fullmatch(r"messages\[\d+]\.content\[(\d+)]", error.param or "")
+    if not part or int(part[1]) >= len(files):
+        return error
+    return InputError(str(error).replace(part[0], str(files[int(part[1])])))
 
 
 def _converse(talk: _Conversation, output: Path | None) -> None:

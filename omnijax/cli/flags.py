@@ -11,7 +11,7 @@ Model = Annotated[
         "--model",
         "-m",
         help="A hub id, a folder, or an alias: demo (the default), local, nano, audio8, realtime, tts, ttsd, "
-        "sound-effect, voice-generator.",
+        "sound-effect, voice-generator. A server also takes whisper-base, qwen-omni-3b, qwen-omni-7b and minicpm-o.",
     ),
 ]
 Codec = Annotated[str | None, typer.Option(help="A hub id or folder, in place of the codec that the model names.")]

@@ -52,12 +52,12 @@ def serve(
     served_model_name: Annotated[list[str] | None, typer.Option(help="A further name for the model.")] = None,
     allow_path: Annotated[
         list[Path] | None,
-        typer.Option("--allow-path", "--allowed-local-media-path", help="A folder whose files ref_audio may name."),
+        typer.Option("--allow-path", "--allowed-local-media-path", help="A folder whose files a request may name."),
     ] = None,
     allow_url: Annotated[
         list[str] | None,
         typer.Option(
-            "--allow-url", "--allowed-media-domains", help="A host, or a URL prefix, that ref_audio may name."
+            "--allow-url", "--allowed-media-domains", help="A host, or a URL prefix, that a request may name."
         ),
     ] = None,
     allow_origin: Annotated[
@@ -98,7 +98,7 @@ def serve(
         typer.Option(min=0, help="Calls in full duplex at once. By default as many as can be kept in real time."),
     ] = None,
 ) -> None:
-    """Serve OpenAI's speech or transcription API. Flags that name one thing of a list may be repeated."""
+    """Serve OpenAI's speech, transcription or chat API. Flags that name one thing of a list may be repeated."""
     from omnijax.serving.allow_list import AllowList
     from omnijax.serving.settings import Launch, ServerSettings, compat_named
     from omnijax.text.pronunciation_files import read_pronunciations

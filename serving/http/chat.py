@@ -67,7 +67,8 @@ async def _answer(service: ChatService, body: ChatRequest, request_id: str, arri
         held.enter_context(job)
         dialect = ModalCompletion if service.compat.chat_by_modality else Completion
         reply = dialect(service.chat.name, sound, writes="text" in wanted)
-        outlet.headers = {"X-Seed": job.turn.options.seed, "X-Ignored-Fields": header_text(body.ignored)}
+        ignored = header_text(body.ignored(speaks=sound is not None))
+        outlet.headers = {"X-Seed": job.turn.options.seed, "X-Ignored-Fields": ignored}
         if streamed:
             with_usage = bool(body.stream_options and body.stream_options.include_usage)
             return await _send_stream(service, job, reply, sound, outlet, with_usage=with_usage)

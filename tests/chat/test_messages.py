@@ -1,6 +1,7 @@
 import base64
 
 import pytest
+from PIL import Image
 
 from omnijax import InputError
 from omnijax.chat.messages import MAX_MEDIA, local_file, read_messages
@@ -54,7 +55,12 @@ def test_a_fault_is_named_by_its_place(messages, place):
 def test_base64_is_read_as_any_encoder_writes_it(encode):
     text = encode(data := bytes(range(256))).decode()
     assert loaded({"type": "input_audio", "input_audio": {"data": text, "format": "wav"}}).source == data
-    assert loaded({"type": "video_url", "video_url": f"data:video/mp4;base64,{text}"}).source == data
+    assert loaded({"type": "video_url", "video_url": f"data:video/webm;codecs=vp8,opus;base64,{text}"}).source == data
+
+
+def test_a_pillow_image_is_a_source():
+    image = Image.new("RGB", (3, 2))
+    assert loaded({"type": "image", "image": image}).source is image
 
 
 @pytest.mark.parametrize(

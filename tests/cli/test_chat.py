@@ -50,8 +50,21 @@ def test_a_conversation_keeps_its_turns_and_goes_on_after_a_bad_file(run, chat, 
     assert (second, afresh) == (chat.reply(messages, speak=False).text, chat.reply("More.", speak=False).text)
 
 
+def test_a_file_that_cannot_be_used_is_named(run, tmp_path):
+    (tmp_path / "notes.pdf").write_text("no picture")
+    with pytest.raises(InputError, match=r"^\S*notes\.pdf: "):
+        run("This?", "--image", tmp_path / "notes.pdf")
+
+
 @pytest.mark.parametrize(
-    "flags", [(), ("Hi.", "--image", "missing.png"), ("Hi.", "-o", "a.txt"), ("Hi.", "--temperature", -1)]
+    "flags",
+    [
+        (),
+        ("Hi.", "--image", "missing.png"),
+        ("Hi.", "-o", "a.txt"),
+        ("Hi.", "--temperature", -1),
+        ("Hi.", "--voice", "a"),
+    ],
 )
 def test_mistakes_are_refused_before_the_model_loads(run, monkeypatch, flags):
     monkeypatch.setattr("omnijax.api.chat_loading.load_chat", None)

@@ -60,7 +60,9 @@ class Audio8Prompts(PromptBuilder):
         clips, transcript = clips_of(references), (options.get("ref_text") or "").strip()
         if clips and not transcript:
             raise InputError(
-                "this model clones a clip only with its transcript; give ref_text, or --transcriber", "ref_text"
+                "this model clones a clip or a stored voice only with its transcript; give ref_text (--ref-text), "
+                "or name a transcriber (--transcriber whisper-base)",
+                "ref_text",
             )
         if transcript and not clips:
             raise InputError("ref_text needs exactly one reference clip, not 0", "ref_text")

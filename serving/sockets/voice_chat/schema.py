@@ -16,6 +16,13 @@ from omnijax.serving.sockets.events import Format, Metadata
 MAX_PADDING_MS = 5000
 MAX_PARTS = 64
 
+# Ignoring these would leave a client with sound in another format, or with turns that it did not ask for.
+_BETA_NAMES = {
+    "input_audio_format": "audio.input.format",
+    "output_audio_format": "audio.output.format",
+    "turn_detection": "audio.input.turn_detection",
+}
+
 
 def _decoded(text: Any) -> bytes:
     try:
@@ -112,6 +119,8 @@ class Settings(BaseModel):
 
     def updated(self, changes: dict[str, Any]) -> "Settings":
         """Returns these settings with the fields that `changes` names, at any depth, replaced."""
+        if beta := next((name for name in _BETA_NAMES if name in changes), None):
+            raise InputError(f"{beta} belongs to the API's beta, which is not served; use {_BETA_NAMES[beta]}", beta)
         return Settings.model_validate(_merged(self.model_dump(), changes))
 
 

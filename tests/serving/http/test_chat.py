@@ -73,8 +73,10 @@ def user(*parts):
 
 
 def test_a_reply_is_text_by_default(sdk):
-    reply = sdk.create(model="gpt-4o", messages=TEXT, n=1, tools=[], user="me")
-    (choice,) = reply.choices
+    voice = {"voice": "Ethan", "format": "wav"}
+    raw = sdk.with_raw_response.create(model="gpt-4o", messages=TEXT, n=1, tools=[], user="me", audio=voice)
+    assert raw.headers["X-Ignored-Fields"] == "user, audio"
+    (choice,) = (reply := raw.parse()).choices
     assert (choice.message.content, choice.message.audio, choice.finish_reason) == (CASES["text"]["text"], None, "stop")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (88, 13, 101)
 

@@ -278,6 +278,7 @@ def test_bad_events_are_refused_and_change_nothing(call):
         ("session.update", {"session": {"max_output_tokens": 0}}, "from 1 to 4096"),
         ("session.update", {"session": {"tools": [{"name": "f"}]}}, "tools must be left out"),
         ("session.update", {"session": {"model": "other"}}, "no model"),
+        ("session.update", {"session": {"input_audio_format": "g711_ulaw"}}, "use audio.input.format"),
         ("session.update", {}, "needs an object"),
         ("input_audio_buffer.append", {"audio": "é"}, "base64"),
         ("conversation.item.create", item(type="input_image", image_url="data:;base64,AAAA"), "content[0]: the file"),
