@@ -42,6 +42,7 @@ from omnijax.training.text_files import find_clip
 logger = logging.getLogger(__name__)
 
 _CLIPS_READ_AT_ONCE = 16
+_TEXT_KEYS = ("text", "reference_text", "ref_text", "instruction", "ambient_sound")
 
 
 class Prepared(NamedTuple):
@@ -115,13 +116,12 @@ def prepare(
 
 
 def _as_prepared(entry: Entry, encode_again: bool) -> Entry:
-    """Returns an entry with its text tidied and, with `encode_again`, without the codes that can be made again."""
+    """Returns an entry with its texts tidied and, with `encode_again`, without the codes that can be made again."""
 
     def cleaned(fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        if isinstance(fields.get("text"), str):
-            fields = fields | {"text": tidied(fields["text"]).strip()}
+        fields = fields | {key: tidied(fields[key]).strip() for key in _TEXT_KEYS if isinstance(fields.get(key), str)}
         return without_codes(fields) if encode_again else fields
 
     if (

@@ -15,6 +15,7 @@ from omnijax.models.interfaces import TalkerModel
 from omnijax.options import Options, checked_options, is_text
 from omnijax.speech.prompt import PromptBuilder
 from omnijax.text.languages import language_name
+from omnijax.text.tables import column_name
 from omnijax.training.manifest import Entry, with_standard_keys
 
 logger = logging.getLogger(__name__)
@@ -98,8 +99,8 @@ class RecordParser:
             raise InputError(f"{TURNS_KEY} must be a list of objects, each with a role, a text and a wav")
         for number, turn in enumerate(written, 1):
             try:
-                if (role := turn.get("role")) not in ("user", "assistant"):
-                    raise InputError(f"its role must be user or assistant, not {role!r:.40}")
+                if (role := column_name(str(turn.get("role")))) not in ("user", "assistant"):
+                    raise InputError(f"its role must be user or assistant, not {turn.get('role')!r:.40}")
                 turns.append(self._said(role, with_standard_keys(turn), entry))
             except InputError as error:
                 raise InputError(f"turn {number}: {error}") from None
@@ -151,10 +152,7 @@ class RecordParser:
             else:
                 self._notice(f"This model's prompts have no {key}, so the records' is left out")
         if (frames := options.get("duration_frames")) is not None:
-            # A table gives it as text, and one with empty cells in that column as 25.0.
-            if not (digits := str(frames).strip().removesuffix(".0")).isdecimal() or len(digits) > 9:
-                raise InputError(f"tokens must be a whole number of frames, not {frames!r:.60}")
-            options["duration_frames"] = int(digits)
+            options["duration_frames"] = _frame_count(frames)
         if isinstance(options.get("language"), str):
             # The server turns "en" into "English". A language that it does not know is being taught, and is kept.
             with contextlib.suppress(InputError):
@@ -218,6 +216,14 @@ def _text(fields: Mapping[str, Any], key: str) -> str:
     if not isinstance(text, str) or not is_text(text):
         raise InputError(f"{key} must be a string of valid Unicode, not {text!r:.60}")
     return text
+
+
+def _frame_count(value: Any) -> int:
+    """Reads a record's `tokens`. A table gives it as text, and one with empty cells in that column as 25.0."""
+    with contextlib.suppress(ValueError):
+        if (number := float(str(value))).is_integer() and 0 <= number < 1e9:
+            return int(number)
+    raise InputError(f"tokens must be a whole number of frames, not {value!r:.60}")
 
 
 def _read_codes(path: Path) -> np.ndarray:

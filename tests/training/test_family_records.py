@@ -45,7 +45,7 @@ def test_each_turn_of_a_conversation_gets_the_codes_of_its_clip_as_it_is(talkers
     clips = {name: wav_bytes(0.1 * noise(seed, 1, 700 * seed), 8000) for seed, name in enumerate("abc", 1)}
     for name, clip in clips.items():
         (tmp_path / f"{name}.wav").write_bytes(clip)
-    turns = [{"role": "user", "text": " Hello. ", "wav": "a.wav"}, TURN | {"wav": "b.wav"}]
+    turns = [{"role": "User ", "text": " Hello. ", "wav": "a.wav"}, TURN | {"wav": "b.wav"}]
     manifest = write(tmp_path / "in.jsonl", {"id": 7, "ref_wav": "c.wav", "conversations": turns})
     done = prepare(manifest, tmp_path / "out.jsonl", str(talkers / "realtime"), encode_again=True)
     assert (done.frames, done.encoded_clips) == (3, 3)
@@ -121,6 +121,18 @@ def test_a_record_that_the_talker_cannot_take_is_named(talkers, tmp_path, caplog
         examples(talkers, path, name, variant)
     assert "a.jsonl, line 1: " in caplog.text
     assert fault in caplog.text
+
+
+def test_a_description_and_a_duration_are_read_as_a_spreadsheet_writes_them(talkers, tmp_path):
+    record = json.loads((RECORDS / "sound_effect.jsonl").read_text())
+    typed = record | {"ambient_sound": record["ambient_sound"].replace(" ", "\xa0"), "tokens": "7.00E+00"}
+    prepare(
+        write(tmp_path / "a.jsonl", record, typed),
+        output := tmp_path / "out.jsonl",
+        str(talkers / "delay"),
+        variant="sound_effect",
+    )
+    assert len({example.rows.tobytes() for example in examples(talkers, output, "delay", "sound_effect")}) == 1
 
 
 def test_a_field_that_serving_would_refuse_is_left_out_with_one_warning(talkers, tmp_path, caplog):
