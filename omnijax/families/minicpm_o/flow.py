@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from omnijax.models.layers import Init, Linear, Norm, entries, entry
-from omnijax.pallas_kernels import PAGE_ROWS, normalise, paged_cache
+from omnijax.models.layers import Init, Linear, Norm, entries, entry, project
+from omnijax.pallas_kernels import PAGE_ROWS, Branch, add_and_normalise, normalise, paged_cache
 from omnijax.pallas_kernels.listed import KeyList, list_keys, listed_attention
 
 STEPS = 10
@@ -44,10 +44,15 @@ class CarriedConv(nnx.Module):
 
     def __call__(self, x: jax.Array, earlier: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Convolves x [sequences, rows, width], which follows `earlier`. Also returns the next call's `earlier`."""
-        joined, (rows, held) = jnp.concatenate([earlier, x.astype(earlier.dtype)], 1), (x.shape[1], earlier.shape[1])
-        windows = jnp.concatenate([joined[:, tap : tap + rows] for tap in range(held + 1)], axis=-1)
-        last = (lengths[:, None] + jnp.arange(held))[..., None]
-        return self.linear(windows), jnp.take_along_axis(joined, last, axis=1, mode="promise_in_bounds")
+        windows, last = _windows(x, earlier, lengths)
+        return self.linear(windows), last
+
+
+def _windows(x: jax.Array, earlier: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+    joined, rows, held = jnp.concatenate([earlier, x.astype(earlier.dtype)], axis=1), x.shape[1], earlier.shape[1]
+    windows = jnp.concatenate([joined[:, tap : tap + rows] for tap in range(held + 1)], axis=-1)
+    last = (lengths[:, None] + jnp.arange(held))[..., None]
+    return windows, jnp.take_along_axis(joined, last, axis=1, mode="promise_in_bounds")
 
 
 class Places(NamedTuple):
@@ -122,22 +127,20 @@ class Block(nnx.Module):
         (attention, ffn, conv), shape = timed, (len(places.lengths), -1, x.shape[1])
         with jax.named_scope("attention"):
             attended, cache = self._attend(self.qkv(attention.norm(x, self.dtype)), cache, layer, places)
-            x += attention.gate * self.out(attended)
+            x, y = conv.norm_of_sum(x, self.out, attended, attention.gate)
         with jax.named_scope("convolutions"):
-            y, first = self.first(conv.norm(x, self.dtype).reshape(shape), tails[0], places.lengths)
-            y = _mish(self.conv_norm(y.reshape(x.shape)))
-            y, second = self.second(y.reshape(shape), tails[1], places.lengths)
-            x += conv.gate * y.reshape(x.shape)
+            y, first = self.first(y.reshape(shape), tails[0], places.lengths)
+            y, second = _windows(_mish(self.conv_norm(y.reshape(x.shape))).reshape(shape), tails[1], places.lengths)
+            x, y = ffn.norm_of_sum(x, self.second.linear, y.reshape(len(x), -1), conv.gate)
         with jax.named_scope("ffn"):
-            hidden = jax.nn.gelu(self.up(ffn.norm(x, self.dtype)).astype(jnp.float32), approximate=True)
+            hidden = jax.nn.gelu(self.up(y).astype(jnp.float32), approximate=True)
             return x + ffn.gate * self.down(hidden), cache, jnp.stack([first, second])
 
     def _attend(self, qkv: jax.Array, cache: jax.Array, layer: jax.Array, places: Places) -> tuple[jax.Array, ...]:
-        # Normalising the values too, and throwing that away, makes one pass of all three.
-        bias, *norm = jax.lax.optimization_barrier(
-            self.head_vectors[...]
-        )  # so that one kernel takes them from the stack
+        # With the barrier one kernel takes all the vectors from their stack, and not three.
+        bias, *norm = jax.lax.optimization_barrier(self.head_vectors[...])
         heads = qkv.reshape(len(qkv), *bias.shape) + bias
+        # The values are normalised too and that is thrown away, so that one expression serves all three.
         normed = normalise(heads, *norm, eps=_INNER_EPS)
         heads = jnp.where(np.array([True, True, False])[:, None, None], normed, heads).astype(self.dtype)
         page, row = jnp.divmod(places.rows, PAGE_ROWS)
@@ -155,6 +158,11 @@ class _Timed(NamedTuple):
 
     def norm(self, x: jax.Array, dtype: Any) -> jax.Array:
         return normalise(x, self.gain, self.shift, eps=_EPS, dtype=dtype)
+
+    def norm_of_sum(self, x: jax.Array, linear: Any, y: jax.Array, gate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns x + gate * linear(y), and its norm in the dtype of y."""
+        branch = Branch(project(y, linear.weight[...]), linear.bias[...], gate)
+        return add_and_normalise(x, branch, self.gain, self.shift, eps=_EPS, dtype=y.dtype)
 
 
 Velocities = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
