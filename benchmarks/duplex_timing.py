@@ -156,7 +156,7 @@ def figures(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     from omnijax.chat.model import TALKER, THINKER, VOCODER
     from omnijax.serving.launch import freeze_gc
 
-    started, most = time.perf_counter(), max([1, *args.conversations, *args.with_frames])
+    started, most = time.perf_counter(), args.max_conversations
     settings: Any = {"for_server": True, "random_weights": not os.path.isdir(args.model), "max_conversations": most}
     chat: Any = omnijax.load_chat(args.model, args.dtype, args.quantize, **settings)
     engine, live = chat.engine, chat.engine.live
@@ -169,6 +169,8 @@ def figures(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     freeze_gc()
     sys.setswitchinterval(0.0001)
     yield "ready_s", round(time.perf_counter() - started)
+    yield "admitted_by_time", live.scheduler.paced
+    live.scheduler.paced = None  # A load that is too slow is to be measured, and not refused.
     encoders = [name for loop in engine.loops for name in loop.device.graphs]
     yield "graphs", [*live.device.graphs, *["vocoder"] * live.vocoders.has_graphs, *encoders]
     yield from ((f"{name} ms", ms) for name, ms in program_times(live, args.context_rows))
@@ -194,6 +196,7 @@ def main() -> None:
     parser.add_argument("--dtype")
     parser.add_argument("--quantize")
     parser.add_argument("--card-gb", type=float, default=80, help="a larger card is held to this much")
+    parser.add_argument("--max-conversations", type=int, help="as for a server")
     parser.add_argument("--conversations", type=int, nargs="*", default=[40, 56])
     parser.add_argument("--with-frames", type=int, nargs="*", default=[20, 40])
     parser.add_argument("--window", default="basic", choices=["basic", "context"])

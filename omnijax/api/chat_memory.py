@@ -16,8 +16,8 @@ from omnijax.errors import DeviceMemoryError, InputError
 logger = logging.getLogger(__name__)
 
 _GPU_SERVER_CONVERSATIONS, _GPU_CONVERSATIONS, _CPU_CONVERSATIONS, _CPU_CONVERSATIONS_OF_A_LARGE_MODEL = 128, 8, 16, 1
-_LEAST_REPLY_ROWS = 4096
-_REPLIES_SHARES = (1 / 10, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 1 / 2, 3 / 4)  # of the memory that the weights leave
+_LEAST_STREAMS, _LEAST_REPLY_ROWS = 2, 4096
+_REPLIES_SHARES = (1 / 10, 1 / 9, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 1 / 2, 3 / 4)  # of the memory that the weights leave
 _LIBRARYS_SHARE = 1 / 3  # Outside a server, conversations take no more of it unless they are asked for.
 
 
@@ -44,10 +44,12 @@ def divide_memory(
     if not duplex or max_conversations == 0:
         return alone, None
     spare, room = free_bytes - num_bytes(list(shapes.stages.values())), 0
+    least_streams = max_streams or min(_slots(alone), _LEAST_STREAMS)
+    fewest = functools.partial(replies, max_streams=least_streams, exact=True)
     for share in _REPLIES_SHARES:
         with contextlib.suppress(DeviceMemoryError):
             rest = int(spare * (1 - share))
-            if context_rows(replies(free_bytes - rest)) >= min(context_rows(alone), _LEAST_REPLY_ROWS):
+            if context_rows(fewest(free_bytes - rest)) >= min(context_rows(alone), _LEAST_REPLY_ROWS):
                 room = rest if for_server or max_conversations else min(rest, int(spare * _LIBRARYS_SHARE))
                 break
     if gpu:
@@ -63,4 +65,9 @@ def divide_memory(
             raise
         logger.warning("This model can only reply in turns here: %s", error)
         return alone, None
-    return replies(free_bytes - plan.num_bytes), plan
+    usual_plan = replies(free_bytes - plan.num_bytes)  # It prefers one long context to a second stream.
+    return usual_plan if _slots(usual_plan) >= least_streams else fewest(free_bytes - plan.num_bytes), plan
+
+
+def _slots(plan: Plan) -> int:
+    return next(iter(plan.values())).slots

@@ -186,4 +186,11 @@ class Conversations:
         """
         (engine := self._engine.choose_for_conversation()).load().check_room_for_conversation()
         opening = self.prompts.opening(options, clip, engine)._replace(pcm16=pcm16)
-        return Conversation(self.prompts, engine, opening, sink)
+        tried = []
+        while True:  # Others may have filled that engine meanwhile.
+            try:
+                return Conversation(self.prompts, engine, opening, sink)
+            except OverloadedError:
+                tried.append(engine)
+                if (engine := self._engine.choose_for_conversation()) in tried:
+                    raise

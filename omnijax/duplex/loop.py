@@ -19,7 +19,7 @@ from omnijax.duplex.device import Device
 from omnijax.duplex.messages import Interrupt, Opening, Push, Retune
 from omnijax.duplex.model import DuplexModel, Vocoders
 from omnijax.duplex.pace import measure_capacity
-from omnijax.duplex.plan import DuplexPlan
+from omnijax.duplex.plan import DuplexPlan, usual_pages
 from omnijax.duplex.scheduler import Scheduler, Sounding, Step, Talk
 from omnijax.engine.client import Line, Load
 from omnijax.engine.device import Result
@@ -106,10 +106,12 @@ class DuplexLoop(LiveChain):
         self.device.warm_up()
         if self.vocoders:
             self.vocoders.warm_up()
+        fitting = min((self.plan.pages - self.plan.lent_pages) // usual_pages(self.model.facts), self.plan.slots)
+        logger.info("Memory for %d conversations, or %d with the default window", self.plan.slots, fitting)
         if self._paced:
             self._paced, capacity = False, measure_capacity(self.connect, self.model, self.plan)
             self.scheduler.start_pacing(capacity)
-            logger.info("Conversations: memory for %d, and time for about %d", self.plan.slots, capacity)
+            logger.info("Conversations that can be kept in real time: about %d", capacity)
 
     def use_changed_weights(self) -> None:
         if not any(program.has_stale_weights() for program in self._programs):

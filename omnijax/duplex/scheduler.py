@@ -17,7 +17,7 @@ from omnijax.duplex.memory import TalkerPages, ThinkerPages
 from omnijax.duplex.messages import Answer, Opened
 from omnijax.duplex.model import Facts, Sounds, Vocoders
 from omnijax.duplex.options import MAX_UNIT_TOKENS
-from omnijax.duplex.plan import DuplexPlan
+from omnijax.duplex.plan import DuplexPlan, vocoders_for
 from omnijax.duplex.turn import Turn
 from omnijax.engine.request import Failed
 from omnijax.errors import ContextError, OverloadedError
@@ -237,10 +237,8 @@ class Scheduler:
                 self._answer(call, work, samples, now)
 
     def _has_vocoders_for(self, calls: list[Call]) -> bool:
-        """Tells whether half of the conversations could speak at once, whichever they are."""
         voices = [call.voice.digest for call in calls if call.voice and call.speaks]
-        turns = -(-len(voices) // 2)
-        return turns + min(len(set(voices)), turns) <= self._plan.vocoders
+        return vocoders_for(len(voices), len(set(voices))) <= self._plan.vocoders
 
     def _rows_after(self, call: Call) -> int:
         """Returns how many rows a conversation may have by the end of its next unit."""

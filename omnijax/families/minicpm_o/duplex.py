@@ -25,7 +25,7 @@ SERVED_VOICE_FRAMES = 328
 _EARLIER = "\n\nprevious: "
 _UNIT_CODES, _PENALISED_TOKENS = 25, 512
 _GPU_TURNS, _CPU_TURNS = (1, 2, 4, 8), (1,)  # in one call of the vocoder
-_TEMPORARY_BYTES_PER_WEIGHT = 3  # The vocoder's programs hold so many bytes for each byte of its weights.
+_TEMPORARY_BYTES_PER_WEIGHT = 4  # The vocoder's programs hold so many bytes for each byte of its weights.
 
 
 class MiniCpmDuplex(DuplexModel):
