@@ -17,6 +17,8 @@ from tests.serving.duplex.support import LOUD, pretend_chat, text_of
 # Besides what the two packages export: what the docs and examples name, and what the exported calls take or return.
 WITH_SIGNATURES = [
     "omnijax.api.chat:ReplyStream",
+    "omnijax.api.duplex:DuplexSession",
+    "omnijax.duplex.conversation:Unit",
     "omnijax.api:Speech",
     "omnijax.api:Talker",
     "omnijax.api:TextToSpeech",

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from omnijax.duplex.call import ANY_WORD, FREE
 from omnijax.duplex.model import FORBIDDEN, Controls
-from omnijax.models.sampling import Sampling, draw, draw_code, temper
-from omnijax.models.text_sampling import penalise_counts, widest_kept
+from omnijax.models.sampling import Sampling, draw, draw_code
+from omnijax.models.text_sampling import likeliest, penalise_counts
+from omnijax.pallas_kernels.dispatch import current_implementation
 
 _BANNED = -1e30
 _CODES_STREAM = 0x9E3779B9  # Changes the seed, so that the codes' noise is not the text's.
@@ -48,9 +49,7 @@ def kept_scores(
     scores = jnp.where(seen, scores / sampling.repetition_penalty[:, None], scores)  # whatever its sign
     lowered = jnp.where(scores > 0, scores / length_penalty[:, None], scores * length_penalty[:, None])
     scores = jnp.where(jnp.arange(size) == turn_end, lowered, scores)
-    gaps = -temper(jnp.where(vocabulary == FORBIDDEN, _BANNED, scores), sampling.temperature)
-    kept = (gaps <= widest_kept(gaps, sampling.top_k, sampling.top_p)[:, None]) & (vocabulary != FORBIDDEN)
-    return jnp.where(kept, -gaps, -jnp.inf)
+    return likeliest(jnp.where(vocabulary == FORBIDDEN, _BANNED, scores), sampling)
 
 
 def ends_chunk(scores: jax.Array, chunk_end: jax.Array | int, temperature: jax.Array, noise: jax.Array) -> jax.Array:
@@ -98,4 +97,6 @@ def choose_code(scores: jax.Array, recent: jax.Array, may_end: jax.Array, sampli
     """Draws each segment's code."""
     scores = code_scores(scores, recent, sampling.repetition_penalty, may_end)
     noise = sampling._replace(seed_high=sampling.seed_high ^ jnp.uint32(_CODES_STREAM)).noise(scores.shape[1])
+    if current_implementation() == "reference":  # which would sort, and spend most of the step on that
+        return draw(likeliest(scores, sampling), sampling.temperature, noise).astype(jnp.int32)
     return draw_code(scores, jnp.zeros(scores.shape, bool), sampling, noise).astype(jnp.int32)

@@ -37,7 +37,7 @@ _GPU_POLL_S, _CPU_POLL_S, _IDLE_POLL_S = 0.0001, 0.001, 0.05
 class DuplexLoop(LiveChain):
     """Takes conversations from any thread. Its state is made when first needed, and its thread lives while any is open.
 
-    With `paced`, `warm_up` times the device, and only so many are admitted as it can keep in real time.
+    With `paced`, none is admitted while units are slow, and a GPU takes only as many as `warm_up` times it to carry.
     """
 
     def __init__(self, model: DuplexModel, plan: DuplexPlan, *, graphs: bool = False, paced: bool = False) -> None:
@@ -109,9 +109,11 @@ class DuplexLoop(LiveChain):
         fitting = min((self.plan.pages - self.plan.lent_pages) // usual_pages(self.model.facts), self.plan.slots)
         logger.info("Memory for %d conversations, or %d with the default window", self.plan.slots, fitting)
         if self._paced:
-            self._paced, capacity = False, measure_capacity(self.connect, self.model, self.plan)
+            self._paced, capacity = False, self.plan.slots
+            if runtime.on_gpu():  # A CPU is other programs' too, so a timing now would say little.
+                capacity = measure_capacity(self.connect, self.model, self.plan)
+                logger.info("Conversations that can be kept in real time: about %d", capacity)
             self.scheduler.start_pacing(capacity)
-            logger.info("Conversations that can be kept in real time: about %d", capacity)
 
     def use_changed_weights(self) -> None:
         if not any(program.has_stale_weights() for program in self._programs):

@@ -49,9 +49,13 @@ def draw_token(
     """Draws each stream's token after the three penalties, the temperature, top-k and top-p, in that order."""
     logits = penalise(logits, history.first_row < _UNSEEN, sampling.repetition_penalty)
     logits -= frequency[:, None] * history.counts + presence[:, None] * (history.counts > 0)
+    return draw(likeliest(logits, sampling), sampling.temperature, sampling.noise(logits.shape[1]))
+
+
+def likeliest(logits: jax.Array, sampling: Sampling) -> jax.Array:
+    """Applies the temperature, and sets to -inf what top-k and then top-p drop."""
     gaps = -temper(logits, sampling.temperature)
-    kept = gaps <= widest_kept(gaps, sampling.top_k, sampling.top_p)[:, None]
-    return draw(jnp.where(kept, -gaps, -jnp.inf), sampling.temperature, sampling.noise(logits.shape[1]))
+    return jnp.where(gaps <= widest_kept(gaps, sampling.top_k, sampling.top_p)[:, None], -gaps, -jnp.inf)
 
 
 def penalise_counts(scores: jax.Array, recent: jax.Array, penalty: jax.Array) -> jax.Array:

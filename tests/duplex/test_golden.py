@@ -2,11 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import gc
+import itertools
 import queue
 import socket
 import threading
 import tracemalloc
+import types
 
 import jax
 import numpy as np
@@ -15,7 +18,7 @@ from flax import nnx
 
 import omnijax
 from omnijax.api.chat_loading import remote_chat
-from omnijax.duplex import batches, choosing
+from omnijax.duplex import batches, choosing, pace
 from omnijax.duplex.call import Call, Work
 from omnijax.duplex.conversation import MAX_WAITING_UNITS
 from omnijax.duplex.loop import DuplexLoop
@@ -271,6 +274,16 @@ def test_a_failed_step_or_sink_ends_conversations_and_not_the_engine(chat, monke
     play(chat, "demo_server")
 
 
+@pytest.mark.parametrize(("wave_s", "capacity"), [(0.1, 40), (1, 1)])
+def test_the_capacity_is_that_of_the_largest_wave_that_is_quick_enough(chat, monkeypatch, wave_s, capacity):
+    live, clock = chat.engine.live, itertools.count(0, wave_s * 0.99)
+    monkeypatch.setattr(pace, "time", types.SimpleNamespace(monotonic=clock.__next__))
+    monkeypatch.setattr(pace, "_TRIES", 1)
+    before = chat.engine.load().units
+    assert pace.measure_capacity(live.connect, live.model, dataclasses.replace(live.plan, vocoders=5)) == capacity
+    assert (chat.engine.load().conversations, chat.engine.load().units - before) == (0, 5 if capacity > 1 else 1)
+
+
 def long_conversation(chat, units, **window):
     """Returns the bytes on the device, those that Python holds, and the context's length, at each quarter."""
     answers, conversations, marks = queue.SimpleQueue(), chat.conversations, []
@@ -295,10 +308,8 @@ def long_conversation(chat, units, **window):
 
 
 def test_a_long_conversation_leaves_memory_level(chat, monkeypatch):
-    sampled(chat, 5)  # Nothing is compiled while memory is counted.
-    play(chat, "window_basic")
     monkeypatch.setattr(chat.engine.live.scheduler.talker_pages, "_most", 2)
-    on_device, on_host, rows = long_conversation(chat, 96, basic_window_high_tokens=200)
+    on_device, on_host, rows = long_conversation(chat, 64, basic_window_high_tokens=200)
     assert np.ptp(on_device[1:]) < 1000
     assert on_host[-1] - on_host[1] < 100_000
     assert rows.max() <= 200

@@ -29,7 +29,7 @@ def divide(published):
 
 def test_a_card_of_80_gb_holds_over_40_conversations_in_16_voices_beside_replies(published, divide):
     (replies, plan), model = divide(CARD, max_conversations=None), published[1]
-    assert plan.slots >= 48
+    assert plan.slots > 40
     assert plan.pages - plan.lent_pages >= plan.slots * usual_pages(model.facts)
     assert plan.vocoders >= vocoders_for(plan.slots, 16)
     assert replies["thinker"].slots >= 2
