@@ -2,6 +2,7 @@
 
 import base64
 import concurrent.futures
+import shutil
 import time
 
 import jax
@@ -32,7 +33,7 @@ from omnijax.families.sources import open_part
 from omnijax.models.sampling import Sampling
 from omnijax.pallas_kernels import use_implementation
 from omnijax.voices.store import Voice, VoiceStore
-from tests.checkpoints import SHARED, published_tensors
+from tests.checkpoints import DATA, SHARED, published_tensors
 from tests.helpers import eventually, is_idle, wav_bytes
 from tests.minicpm_o import (
     CASES,
@@ -242,6 +243,14 @@ def test_a_converted_model_has_the_same_weights_and_exports_the_same_files(chat,
     (source / "assets/token2wav/hift.pt").unlink()
     with pytest.raises(omnijax.CheckpointError, match=r"has no assets/token2wav/hift\.pt"):
         convert(source, tmp_path / "again")
+
+
+def test_a_converted_model_that_chats_still_opens(tmp_path):
+    """The sample was written by the first release that converted MiniCPM-o, and must never be made again."""
+    shutil.unpack_archive(DATA / "store-v2-chat.tar.xz", tmp_path, filter="data")
+    with few_shapes():
+        stored = omnijax.load_chat(tmp_path / "store-v2-chat", "float32", max_streams=1)
+    assert stored.reply("a b c", greedy=True, max_tokens=6).token_ids.tolist() == [38, 38, 38, 19, 38, 45]
 
 
 def test_a_fine_tune_with_no_talker_writes_in_int8(tmp_path):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from omnijax.families.minicpm_o.thinker import head_rows
 from omnijax.models.layers import Init, Linear, project
 from omnijax.models.transformer import PagedTransformer, TransformerConfig
 
@@ -40,7 +41,7 @@ class Talker(nnx.Module):
         self.narrow = Linear(config.input_width, width, init, bias=True)
         self.mix = Linear(width, width, init, bias=True)
         self.backbone = PagedTransformer(config.transformer, init)
-        self.code_head = init.matrix(config.num_classes, width)
+        self.code_head = init.matrix(head_rows(config.num_classes), width)
 
     def text(self, ids: jax.Array) -> jax.Array:
         """Returns rows of its table of text."""
@@ -57,4 +58,4 @@ class Talker(nnx.Module):
 
     def scores(self, hidden: jax.Array) -> jax.Array:
         """Returns the raw scores of the class that follows each of the backbone's outputs."""
-        return project(hidden, self.code_head[...], jnp.float32)
+        return project(hidden, self.code_head[...], jnp.float32)[..., : self.config.num_classes]

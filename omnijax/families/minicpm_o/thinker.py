@@ -9,6 +9,13 @@ from flax import nnx
 from omnijax.models.layers import Init, project
 from omnijax.models.transformer import PagedTransformer, TransformerConfig
 
+_HEAD_ALIGNMENT = 64
+
+
+def head_rows(classes: int) -> int:
+    """Returns how many rows hold a head. On a GPU, XLA would copy one of the published size in each step, to pad it."""
+    return classes + -classes % _HEAD_ALIGNMENT
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ThinkerConfig:
@@ -24,7 +31,8 @@ class Thinker(nnx.Module):
 
     def __init__(self, config: ThinkerConfig, init: Init) -> None:
         self.config, width = config, config.transformer.width
-        self.text_table, self.text_head = (init.matrix(config.vocab_size, width) for _ in range(2))
+        self.text_table = init.matrix(config.vocab_size, width)
+        self.text_head = init.matrix(head_rows(config.vocab_size), width)
         self.backbone = PagedTransformer(config.transformer, init)
 
     def embed(self, ids: jax.Array) -> jax.Array:
@@ -33,4 +41,4 @@ class Thinker(nnx.Module):
 
     def scores(self, hidden: jax.Array) -> jax.Array:
         """Returns the raw scores of the token that follows each of the backbone's outputs."""
-        return project(hidden, self.text_head[...], jnp.float32)
+        return project(hidden, self.text_head[...], jnp.float32)[..., : self.config.vocab_size]

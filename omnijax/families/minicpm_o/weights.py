@@ -12,7 +12,7 @@ from omnijax.convert.table import NameTable, Part, Rules, Shape, table_of_parts,
 from omnijax.families.minicpm_o.hearing import hearing_config, hearing_table
 from omnijax.families.minicpm_o.model import MiniCpmConfig, MiniCpmModel
 from omnijax.families.minicpm_o.talker import Talker, TalkerConfig
-from omnijax.families.minicpm_o.thinker import Thinker, ThinkerConfig
+from omnijax.families.minicpm_o.thinker import Thinker, ThinkerConfig, head_rows
 from omnijax.families.minicpm_o.vision import vision_config, vision_table
 
 _TALKER_SIZES = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 20, "num_attention_heads": 12}
@@ -72,7 +72,7 @@ def _thinker_table(config: ThinkerConfig, *, is_tied: bool) -> NameTable[Thinker
     rules: Rules = {
         "text_table": tensor(f"{table}.weight", *shape),
         **qwen3_rules(config.transformer, "llm.model", "backbone"),
-        "text_head": tensor(f"{table if is_tied else head}.weight", *shape),
+        "text_head": Part({f"{table if is_tied else head}.weight": shape}, _as_head),
     }
     return NameTable(functools.partial(Thinker, config), rules, {f"{head}.weight": shape} if is_tied else {})
 
@@ -101,4 +101,8 @@ def _talker_table(config: TalkerConfig, stored: Container[str]) -> NameTable[Tal
 
 def _normalised(gain: np.ndarray, direction: np.ndarray) -> np.ndarray:
     direction = direction.astype(np.float32)
-    return gain.astype(np.float32) * direction / np.linalg.norm(direction, axis=1, keepdims=True)
+    return _as_head(gain.astype(np.float32) * direction / np.linalg.norm(direction, axis=1, keepdims=True))
+
+
+def _as_head(matrix: np.ndarray) -> np.ndarray:
+    return np.pad(matrix, ((0, head_rows(len(matrix)) - len(matrix)), (0, 0)))
