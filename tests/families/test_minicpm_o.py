@@ -42,11 +42,11 @@ from tests.minicpm_o import (
     EXPECTED,
     chat_messages,
     load_model,
+    one_shape,
     shared_chat,
     sound,
     write_checkpoint,
 )
-from tests.qwen_omni import few_shapes
 from tests.serving.support import remote, serving
 
 GOLDEN, CASE = {"greedy": True, "max_slices": 4}, CASES["chat"]
@@ -248,7 +248,7 @@ def test_a_converted_model_has_the_same_weights_and_exports_the_same_files(chat,
 def test_a_converted_model_that_chats_still_opens(tmp_path):
     """The sample was written by the first release that converted MiniCPM-o, and must never be made again."""
     shutil.unpack_archive(DATA / "store-v2-chat.tar.xz", tmp_path, filter="data")
-    with few_shapes():
+    with one_shape():
         stored = omnijax.load_chat(tmp_path / "store-v2-chat", "float32", max_streams=1)
     assert stored.reply("a b c", greedy=True, max_tokens=6).token_ids.tolist() == [38, 38, 38, 19, 38, 45]
 
@@ -258,7 +258,7 @@ def test_a_fine_tune_with_no_talker_writes_in_int8(tmp_path):
     fixed = {name: files.read(name) for name in files.tensors}
     write_random_checkpoint(tmp_path / "writer", CONFIG | {"init_tts": False}, fixed=fixed)
     (tmp_path / "writer/tokenizer.json").write_bytes(files.tokenizer_file().read_bytes())
-    with few_shapes():
+    with one_shape():
         writer = omnijax.load_chat(tmp_path / "writer", "float32", "int8", max_streams=1)
     assert writer.model.thinker.text_head.get_value().values.dtype == np.int8
     assert writer.reply(chat_messages(), **GOLDEN).text == CASE["text"]
