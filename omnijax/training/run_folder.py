@@ -60,7 +60,7 @@ class RunFolder:
         if (version := stored.integer("version")) > FORMAT_VERSION:
             raise stored.error(f"format version {version} is newer than this omnijax reads ({FORMAT_VERSION}); upgrade")
         try:
-            written = {"variant": None, **stored.values}
+            written: dict[str, Any] = {"variant": None, **stored.values}
             values = {field.name: written[field.name] for field in dataclasses.fields(Description)}
             values["settings"] = TrainingSettings(**values["settings"])
             return Description(**values)
