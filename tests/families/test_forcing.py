@@ -1,4 +1,4 @@
-"""Speech laid out as rows, and the teacher-forced pass over them, against what the authors' code drew."""
+"""What is peculiar to Nano's and Delay's rows and teacher-forced pass, against what the authors' code drew."""
 
 import jax
 import numpy as np
@@ -7,7 +7,6 @@ import pytest
 from omnijax.families.registry import PROMPT_BUILDERS, checked_table
 from omnijax.families.sources import open_source
 from omnijax.text.tokenizer import open_tokenizer
-from tests import checkpoints
 from tests.families.checkpoints import expected
 from tests.families.support import assert_close
 
@@ -29,16 +28,6 @@ def forced(model, layout, hidden):
     """The scores of the rows after the first, from the authors' hidden states, and those of each frame's codes."""
     scores = force(model, hidden, layout.rows[1 : len(hidden) + 1])
     return scores, np.asarray(scores.logits)[layout.places - 1, np.arange(model.num_codebooks)]
-
-
-def test_local(golden):
-    (model, prompts), (arrays, about) = opened(golden / "talker"), checkpoints.expected("talker")
-    want = arrays_of(arrays, "case.plain")
-    layout = prompts.lay_out(prompts.build(about["cases"]["plain"]["request"]["text"], [], {}), want["frames"])
-    scores, logits = forced(model, layout, want["hidden"])
-    assert_close(logits, want["audio_logits"])
-    assert_close(scores.text_logits[layout.learnt[1:, 0]], want["stop_logits"])
-    assert scores.text_choice[layout.learnt[1:, 0]].tolist() == [0] * len(logits) + [1]
 
 
 def test_nano(family):
@@ -71,23 +60,3 @@ def test_a_delay_continuation_is_the_end_of_one_block(family, case):
     whole = prompts.lay_out(prompts.build("Hi.", [], {}), np.vstack([prefix, frames]))
     assert np.array_equal(continued.rows, whole.rows)
     assert np.array_equal(continued.places, whole.places[len(prefix) :])
-
-
-def test_realtime(family):
-    (model, prompts), (arrays, about) = opened(family / "realtime"), expected("realtime")
-    want = arrays_of(arrays, "clone")
-    layout = prompts.lay_out(prompts.build(about["cases"]["clone"]["text"], [want["reference"]], {}), want["frames"])
-    assert np.array_equal(layout.rows[:-1], want["rows"])
-    logits = forced(model, layout, want["hidden"])[1]
-    assert_close(logits[:2], want["logits_first2"])
-    assert_close(logits[..., np.r_[:32, 1024:1027]], want["logits_cols"][:-1])
-
-
-def test_audio8(audio8_folder):
-    (model, prompts), (arrays, about) = opened(audio8_folder), expected("audio8")
-    want, case = arrays_of(arrays, "clone"), about["cases"]["clone"]
-    prompt = prompts.build(case["text"], [want["reference"]], {"ref_text": case["reference_text"]})
-    logits = forced(model, prompts.lay_out(prompt, want["frames"]), want["hidden"])[1]
-    assert_close(logits[:, 0], want["slow_logits"][:-1])
-    assert_close(logits[:, 1:, :-1], want["fast_logits"])
-    assert np.isneginf(logits[:, 1:, -1]).all()

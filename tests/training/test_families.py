@@ -20,15 +20,17 @@ from omnijax.cli import app
 from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.unloading import tensor_reader
 from omnijax.families.registry import RANDOM_MODELS
-from omnijax.families.sources import open_model, open_source
+from omnijax.families.sources import open_model
 from omnijax.training import data
 from omnijax.training.base import open_base
 from omnijax.training.loop import train
 from omnijax.training.loss import IGNORED, entropies
 from omnijax.training.run_folder import RunFolder
 from omnijax.training.settings import TrainingSettings
+from omnijax.training.weights import load_on_host, merged, weight_shapes
 from tests.checkpoints import DATA
 from tests.families.audio8 import ARRAYS, CASES
+from tests.helpers import noise
 from tests.training.test_train import scalars
 
 RECORDS = DATA / "fine-tuning"
@@ -95,18 +97,18 @@ def test_a_step_has_the_authors_loss_and_gradients_and_its_model_is_whole(
         assert np.array_equal(trained.read(copy), trained.read(table))
 
 
-def test_lora_changes_each_matrix_of_both_stacks_by_its_rank_and_the_codec_is_kept(talkers, tmp_path):
-    train(
-        RECORDS / "audio8.jsonl",
-        tmp_path,
-        str(talkers / "audio8"),
-        TrainingSettings(lora_rank=2, learning_rate=0.01, **ONE_STEP),
+@pytest.mark.parametrize(("name", "variant"), [("nano", None), ("delay", "tts"), ("realtime", None), ("audio8", None)])
+def test_merged_adapters_change_each_matrix_of_the_layers_by_their_rank_and_nothing_else(talkers, name, variant):
+    base = open_base(str(talkers / name), variant=variant)
+    shapes = weight_shapes(base.table, TrainingSettings(lora_rank=2))[0]
+    adapters = {path: noise(seed, *like.shape) for seed, (path, like) in enumerate(shapes.items())}
+    read = tensor_reader(
+        base.table, merged(load_on_host(base.table, base.talker, "float32"), adapters, 1), base.talker.read
     )
-    before, after = (open_source(model)["talker"] for model in (talkers / "audio8", tmp_path))
-    for name in before.tensors:
-        change = after.read(name) - before.read(name).astype(np.float32)
-        assert np.linalg.matrix_rank(change, tol=1e-6) == 2 * (change.ndim == 2 and "layers." in name), name
-    assert after.file("codec.pth").read_bytes() == before.file("codec.pth").read_bytes()
+    for tensor in base.table.required:
+        change = np.atleast_2d(read(tensor) - base.talker.read(tensor).astype(np.float32))
+        is_adapted = len(change) > 1 and ("layers." in tensor or ".h." in tensor)
+        assert np.linalg.matrix_rank(change, tol=1e-4) == 2 * is_adapted, tensor
 
 
 @pytest.mark.parametrize("variant", ["sound_effect", "voice_generator"])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import omnijax
 from omnijax.audio.reading import decode_clip, prepare_reference
 from omnijax.speech.prompt import Utterance
-from omnijax.training import data
+from omnijax.training import data, preparation
 from omnijax.training.base import open_base
 from omnijax.training.preparation import prepare
 from tests.checkpoints import DATA
@@ -41,7 +41,12 @@ def test_version_1_of_the_prepared_records_gives_what_the_authors_records_give(t
     assert len({data.digest(examples(talkers, path, name, variant)) for path in files}) == 1
 
 
-def test_each_turn_of_a_conversation_gets_the_codes_of_its_clip_as_it_is(talkers, tmp_path):
+def test_each_turn_of_a_conversation_gets_the_codes_of_its_clip_as_it_is(talkers, tmp_path, monkeypatch):
+    def codes_of(audio):
+        """A stand-in for the codec, whose codes tell a clip's length and loudness."""
+        return np.full((audio.shape[1] // 3840, 16), int(1e4 * audio.std()) % 1024)
+
+    monkeypatch.setattr(preparation, "encode_all", lambda _, clips: ((key, codes_of(audio)) for key, audio in clips))
     clips = {name: wav_bytes(0.1 * noise(seed, 1, 700 * seed), 8000) for seed, name in enumerate("abc", 1)}
     for name, clip in clips.items():
         (tmp_path / f"{name}.wav").write_bytes(clip)
@@ -50,8 +55,7 @@ def test_each_turn_of_a_conversation_gets_the_codes_of_its_clip_as_it_is(talkers
     done = prepare(manifest, tmp_path / "out.jsonl", str(talkers / "realtime"), encode_again=True)
     assert (done.frames, done.encoded_clips) == (3, 3)
 
-    codec = omnijax.load_codec(talkers / "realtime")
-    a, b, c = (codec.encode(prepare_reference(*decode_clip(x), 48000, 2, level=False)).tolist() for x in clips.values())
+    a, b, c = (codes_of(prepare_reference(*decode_clip(x), 48000, 2, level=False)).tolist() for x in clips.values())
     turns = [turns[0] | {"text": "Hello.", "audio_codes": a}, turns[1] | {"audio_codes": b}]
     wanted = {"omnijax_version": 1, "id": 7, "ref_wav": "c.wav", "conversations": turns, "ref_audio_codes": c}
     assert json.loads((tmp_path / "out.jsonl").read_text()) == wanted
