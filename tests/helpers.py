@@ -6,6 +6,7 @@ import sys
 import time
 import wave
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +122,19 @@ def heard(inbox):
         chunks.append(event.items.reshape(-1, event.items.shape[-1]))
     assert isinstance(event, Finished), event
     return np.concatenate(chunks or [np.zeros((0, 2), np.float32)]).T, event.results["talker"]
+
+
+@contextlib.contextmanager
+def few_buckets(rows=(1, 4, 128), items=(16,)):
+    """Has models that are loaded inside pad their steps to a few sizes, since each size takes seconds to compile.
+
+    A codec on its own has these sizes only for as long as the context lasts.
+    """
+    with (
+        mock.patch.multiple("omnijax.engine.plan", _CPU_ROW_BUCKETS=rows, _CPU_ITEM_BUCKETS=items),
+        mock.patch("omnijax.engine.codec._DECODE_BUCKETS", items),
+    ):
+        yield
 
 
 def lowered_for_cuda(alias, size):

@@ -20,6 +20,7 @@ from tests.helpers import (
     before_each_step,
     compilations,
     eventually,
+    few_buckets,
     heard,
     is_idle,
     noise,
@@ -34,7 +35,7 @@ REFERENCE = wav_bytes(noise(0, 1, 30000), 16000)
 
 @pytest.fixture(scope="module")
 def tts(tiny):
-    model = omnijax.load(tiny, dtype="float32", max_streams=3)
+    model = omnijax.load(tiny, dtype="float32", max_streams=4)  # as in tests/serving, whose programs it then shares
     model.warm_up()
     return model
 
@@ -310,14 +311,14 @@ def test_the_stop_head_is_sampled_at_its_own_temperature(tmp_path):
 
 
 def test_bfloat16_on_any_device(tiny, tts):
-    speech = omnijax.load(tiny, dtype="bfloat16", max_streams=1).speak("Hello.", REFERENCE, max_frames=16)
+    with few_buckets(rows=(1, 128)):
+        speech = omnijax.load(tiny, dtype="bfloat16", max_streams=1).speak("Hello.", REFERENCE, max_frames=16)
     want = tts.codec.decode(speech.frames)
     assert 0 < np.linalg.norm(speech.audio - want) < 0.02 * np.linalg.norm(want)  # PyTorch's bfloat16 is at 0.01
 
 
 def test_a_program_may_end_in_mid_stream_and_never_imports_pytorch(tiny):
-    script = (
-        f"import omnijax, sys; s = omnijax.load({str(tiny)!r}).stream('Hi.'); next(s); print('torch' in sys.modules)"
-    )
+    model = f"omnijax.load({str(tiny)!r}, max_streams=4)"
+    script = f"import omnijax, sys; s = {model}.stream('Hi.'); next(s); print('torch' in sys.modules)"
     result = run_python("-c", script)
     assert (result.returncode, result.stdout) == (0, "False\n"), result.stderr

@@ -1,5 +1,6 @@
 """The MOSS codecs against results of the authors' PyTorch code."""
 
+import contextlib
 import copy
 
 import jax
@@ -10,12 +11,14 @@ from hypothesis import strategies as st
 
 import omnijax
 from tests.checkpoints import CODECS, expected
-from tests.helpers import AUDIO_ATOL, HIDDEN_ATOL, assert_within, one_segment
+from tests.helpers import AUDIO_ATOL, HIDDEN_ATOL, assert_within, few_buckets, one_segment
 
 
 @pytest.fixture(scope="module", params=CODECS)
 def case(request, golden):
-    return omnijax.load_codec(golden / request.param), *expected(request.param)
+    """The codecs share their code, so only the smallest is compiled for every size of call."""
+    with contextlib.nullcontext() if request.param == "codec-v1" else few_buckets():
+        yield omnijax.load_codec(golden / request.param), *expected(request.param)
 
 
 def test_windows(case):

@@ -26,7 +26,7 @@ from tests.checkpoints import DATA
 from tests.convert.test_reading import edit_json
 from tests.families.checkpoints import expected
 from tests.families.support import as_variant, assert_close, check_samplers, hidden_of, run
-from tests.helpers import AUDIO_ATOL, assert_within, noise, one_segment, run_cli
+from tests.helpers import AUDIO_ATOL, assert_within, few_buckets, noise, one_segment, run_cli
 from tests.serving.support import (
     CLIP,
     CLIP_URL,
@@ -47,7 +47,8 @@ CASES = ABOUT["cases"]
 
 @pytest.fixture(scope="module")
 def tts(family):
-    return omnijax.load(family / "delay", dtype="float32", max_streams=3, variant="tts")
+    with few_buckets():
+        yield omnijax.load(family / "delay", dtype="float32", max_streams=3, variant="tts")
 
 
 def arguments(name):
@@ -266,7 +267,7 @@ def test_the_variant_is_told_by_name_or_asked_for_and_is_stored(family, tmp_path
         "--seed",
         1,
         "--max-frames",
-        4,
+        1,
         "-o",
         tmp_path / "o.wav",
     )

@@ -14,9 +14,15 @@ from omnijax.audio.resampling import REFERENCE_FILTER, resample
 from omnijax.models.layers import Init
 from omnijax.models.transformer import PagedTransformer
 from tests.checkpoints import DATA, expected
-from tests.helpers import AUDIO_ATOL, HIDDEN_ATOL, LOGITS_ATOL, assert_within, run_backbone
+from tests.helpers import AUDIO_ATOL, HIDDEN_ATOL, LOGITS_ATOL, assert_within, few_buckets, run_backbone
 
 ARRAYS, ABOUT = expected("talker")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_buckets():
+    with few_buckets(rows=(1, 64), items=(1, 16)):
+        yield
 
 
 @pytest.fixture(scope="module")

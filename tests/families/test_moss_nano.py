@@ -17,7 +17,7 @@ from omnijax.families.sources import open_source
 from omnijax.serving.settings import COMPATS
 from tests.families.checkpoints import expected
 from tests.families.support import assert_close, check_samplers, forced_depth, hidden_of, run, stacked_weights
-from tests.helpers import AUDIO_ATOL, assert_within, compilations
+from tests.helpers import AUDIO_ATOL, assert_within, compilations, few_buckets
 from tests.serving.support import CLIP, CLIP_URL, NATIVE, STEP, body, error_of, samples, serving, speak
 
 ARRAYS, ABOUT = expected("nano")
@@ -26,7 +26,8 @@ CASES = ABOUT["cases"]
 
 @pytest.fixture(scope="module")
 def tts(family):
-    return omnijax.load(family / "nano", dtype="float32", max_streams=3)
+    with few_buckets():
+        yield omnijax.load(family / "nano", dtype="float32", max_streams=3)
 
 
 def request_of(tts, name):

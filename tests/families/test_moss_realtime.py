@@ -24,7 +24,16 @@ from omnijax.text.tokenizer import open_tokenizer
 from tests.checkpoints import DATA
 from tests.families.checkpoints import expected
 from tests.families.support import assert_close, check_samplers, forced_depth, hidden_of, run
-from tests.helpers import AUDIO_ATOL, Watched, assert_within, eventually, is_idle, scheduler_of, watch_requests
+from tests.helpers import (
+    AUDIO_ATOL,
+    Watched,
+    assert_within,
+    eventually,
+    few_buckets,
+    is_idle,
+    scheduler_of,
+    watch_requests,
+)
 from tests.serving.support import (
     CLIP,
     CLIP_URL,
@@ -50,7 +59,8 @@ PARTS = CASES["stream"]["turns"][0]["deltas"]
 
 @pytest.fixture(scope="module")
 def tts(family):
-    return omnijax.load(family / "realtime", dtype="float32", max_streams=3)
+    with few_buckets():
+        yield omnijax.load(family / "realtime", dtype="float32", max_streams=3)
 
 
 def settings(name):

@@ -5,7 +5,7 @@ import pytest
 
 import omnijax
 from tests.checkpoints import DATA
-from tests.helpers import noise, wav_bytes
+from tests.helpers import few_buckets, noise, wav_bytes
 
 TEXT, CLIP = "One sentence here. And then another, which is longer.", wav_bytes(noise(0, 1, 30000), 16000)
 
@@ -17,8 +17,11 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def tts(name, tiny, family):
-    path, variant = tiny if name == "local" else family / name, "tts" if name == "delay" else None
-    return omnijax.load(path, dtype="float32", max_streams=3, variant=variant)
+    """Each model is planned as in its other tests, and so has their programs."""
+    if name == "local":
+        return omnijax.load(tiny, dtype="float32", max_streams=4)
+    with few_buckets():
+        return omnijax.load(family / name, dtype="float32", max_streams=3, variant="tts" if name == "delay" else None)
 
 
 def test_seeded_frames_never_change(name, tts):
