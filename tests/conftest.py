@@ -28,8 +28,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=20
 hypothesis.settings.load_profile("seeded")
 
 
-SLOWEST_FILES = {"test_verify.py", "test_soak.py", "test_word_error.py", "test_train.py", "test_moss_codec.py"}
-REAL_WEIGHTS = {"ears", "real_mimi"}  # Tests with these fixtures compile as a user's process does.
+SLOWEST_FILES = {"test_word_error.py", "test_soak.py", "test_train.py", "test_verify.py", "test_replicas.py"}
 
 
 def pytest_collection_modifyitems(items):
@@ -41,7 +40,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_kernels()):
         pytest.skip(reason)
     # Tiny models compile for far longer than they run, and half as long without LLVM's optimisations.
-    quick = not (on_gpu() or REAL_WEIGHTS.intersection(item.fixturenames))
+    # `tiny` never has them, since its sound is compared bit for bit between tests and processes.
+    quick = not on_gpu() and ("tiny" in item.fixturenames or "optimised" not in item.fixturenames)
     jax.config.update("jax_disable_most_optimizations", quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)
 
@@ -67,7 +67,12 @@ def torch():
 
 
 @pytest.fixture(scope="session")
-def real_mimi():
+def optimised():
+    """Has a test compile as a user's process does, unless it also takes `tiny`."""
+
+
+@pytest.fixture(scope="session")
+def real_mimi(optimised):
     """The folder of kyutai/mimi, downloaded if need be."""
     try:
         return open_source("kyutai/mimi")["codec"].file("config.json").parent
@@ -76,7 +81,7 @@ def real_mimi():
 
 
 @pytest.fixture(scope="session")
-def ears():
+def ears(optimised):
     """The real openai/whisper-base in float32, downloaded if need be."""
     try:
         return omnijax.load_transcriber("whisper-base", "float32", max_streams=2)

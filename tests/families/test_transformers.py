@@ -53,7 +53,7 @@ def compare_mimi(torch, folder, frames, speech_codes=None):
     assert_within(np.hstack(chunks), want, AUDIO_ATOL * max(1, np.abs(want).max()))
 
 
-def test_mimi_at_its_published_size_with_random_weights(torch, tmp_path):
+def test_mimi_at_its_published_size_with_random_weights(torch, optimised, tmp_path):
     import transformers
 
     published = json.loads(transformers.MimiConfig().to_json_string(use_diff=False))
