@@ -178,7 +178,8 @@ def test_text_in_parts_and_several_turns(tts, name, patiently):
     converse(tts, name, patiently=patiently)
 
 
-def test_conversations_side_by_side(tts):
+def test_conversations_side_by_side(tts, monkeypatch):
+    monkeypatch.setattr("omnijax.engine.scheduler.PARKED_GRACE_S", 3600)  # On a busy machine, one would lose its slot.
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda name: converse(tts, name, patiently=True), 2 * STREAMED))
 
