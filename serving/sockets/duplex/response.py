@@ -71,7 +71,7 @@ class Response:
     def __init__(self, journal: Journal, sent_as: SoundFormat | None, rate: int) -> None:
         self._journal, self._rate, self._encoder = journal, rate, sent_as and Encoder(sent_as, rate)
         self.id, self._began = new_id("resp"), time.monotonic()
-        self.item: SpokenItem = SpokenItem(f"item_{self.id}", bool(sent_as))
+        self.item = SpokenItem(f"item_{self.id}", bool(sent_as))
         self._part, self.has_spoken = self.item.content[0], False
         self._where = {"response_id": self.id, "item_id": self.item.id, "output_index": 0, "content_index": 0}
         self._text_event = "response.output_audio_transcript" if sent_as else "response.output_text"
@@ -81,7 +81,7 @@ class Response:
 
     def announce(self, previous_item_id: str | None) -> None:
         """Writes the events that open it."""
-        write, item = self._journal.write, self.item.described() | {"content": []}
+        write, item = self._journal.write, dict(self.item.described(), content=[])
         write("response.created", response_id=self.id, response=self._described("in_progress") | {"output": []})
         for step in ("added", "created"):
             write(f"conversation.item.{step}", previous_item_id=previous_item_id, item=item)
