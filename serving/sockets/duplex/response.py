@@ -81,7 +81,8 @@ class Response:
 
     def announce(self, previous_item_id: str | None) -> None:
         """Writes the events that open it."""
-        write, item = self._journal.write, dict(self.item.described(), content=[])
+        write = self._journal.write
+        item: dict[str, Any] = self.item.described() | {"content": []}
         write("response.created", response_id=self.id, response=self._described("in_progress") | {"output": []})
         for step in ("added", "created"):
             write(f"conversation.item.{step}", previous_item_id=previous_item_id, item=item)
