@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from omnijax.cli.flags import Codec
+from omnijax.cli.flags import Codec, Variant
 from omnijax.cli.support import require_extra
 from omnijax.errors import InputError, OmnijaxError
 
 
 def verify(
-    model: Annotated[str, typer.Argument(help="A talker, a codec or Whisper: an alias, a hub id, or a folder.")],
+    model: Annotated[str, typer.Argument(help="Any model or codec: an alias, a hub id, or a folder.")],
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Runs the Python files in the checkpoint, to compare with them.")
     ] = False,
@@ -19,6 +19,7 @@ def verify(
     tolerance: Annotated[
         float | None, typer.Option(help="The bound on relative errors. By default 1e-4, or 0.1 in bfloat16.")
     ] = None,
+    variant: Variant = None,
 ) -> None:
     """Compare omnijax with PyTorch on a checkpoint, layer by layer."""
     if tolerance is not None and not 0 < tolerance < 1:
@@ -29,7 +30,9 @@ def verify(
 
     print(HEADING)
     checks = []
-    for check in compare(model, codec, dtype, trust_remote_code=trust_remote_code, tolerance=tolerance):
+    for check in compare(
+        model, codec, dtype, trust_remote_code=trust_remote_code, tolerance=tolerance, variant=variant
+    ):
         print(check, flush=True)
         checks.append(check)
     left_out = [check.name for check in checks if check.error is None]

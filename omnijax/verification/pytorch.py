@@ -1,13 +1,10 @@
-"""Runs PyTorch's side of a comparison: a checkpoint's own code, or the parts of it that transformers has.
-
-All of it runs on the CPU in float32. Each function loads a model, returns NumPy arrays, and lets the model go.
-"""
+"""Holds what the PyTorch sides of the talkers share, and those of the codecs. All run on the CPU in float32."""
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
 from omnijax.errors import CheckpointError
-from omnijax.families.moss_local.model import LocalConfig
+from omnijax.verification.talkers import Case
 
 logger = logging.getLogger(__name__)
 transformers.logging.set_verbosity_error()
@@ -30,84 +27,15 @@ _PLAIN_FLOAT32 = {
     "attention_implementation": "sdpa",
     "compute_dtype": "fp32",
 }
-
-
-class TalkerResults(NamedTuple):
-    """Holds PyTorch's results for a prompt followed by frames. The last three need the checkpoint's own code."""
-
-    states: list[np.ndarray]  # each [rows, width]: the input of every layer, then the output of the final norm
-    logits: np.ndarray | None = None  # [frames, Q, codebook size]
-    stop_logits: np.ndarray | None = None  # [frames, 2]
-    greedy: list[np.ndarray] | None = None  # [frames, Q] for each prompt
-
-
-def prompt_rows(folder: Path, codec: Path | None, messages: Sequence[Mapping[str, Any]]) -> list[np.ndarray]:
-    """Returns the rows that the checkpoint's processor makes of each `build_user_message(**message)`."""
-    # It loads a codec too, and takes a relative name from the working directory.
-    with contextlib.chdir(folder):
-        other_codec = {"codec_path": str(codec)} if codec else {}
-        processor = processor_class(folder).from_pretrained(str(folder), trust_remote_code=True, **other_codec)
-    rows = []
-    for message in messages:
-        references = {"reference": [_ids(codes) for codes in message["reference"]]} if "reference" in message else {}
-        batch = processor([[processor.build_user_message(**{**message, **references})]], mode="generation")
-        rows.append(batch["input_ids"][0][batch["attention_mask"][0].bool()].numpy())
-    return rows
-
-
-@torch.no_grad()
-def own_talker(
-    folder: Path, files: Checkpoint, config: LocalConfig, rows: np.ndarray, frames: int, prompts: list[np.ndarray]
-) -> TalkerResults:
-    """Runs the checkpoint's code on `rows`, which end with `frames` frames.
-
-    It also generates up to `frames` frames greedily from each of `prompts`.
-    """
-    model = _own_model(folder)
-
-    def inputs(rows: np.ndarray) -> dict[str, Any]:
-        return {"input_ids": _ids(rows)[None], "attention_mask": torch.ones(1, len(rows), dtype=torch.bool)}
-
-    states = _states(model(**inputs(rows), output_hidden_states=True), config.backbone.layers)
-    tables = [_tensor(files, f"audio_embeddings.{k}.weight") for k in range(config.num_codebooks - 1)]
-    earlier = [table[_ids(rows[-frames:, 1 + k])] for k, table in enumerate(tables)]
-    depth_inputs = torch.stack([torch.from_numpy(states[-1][-frames - 1 : -1]), *earlier], dim=1)
-    outputs = model.local_transformer(inputs_embeds=depth_inputs).last_hidden_state
-    logits = torch.stack([model.audio_lm_heads[k](outputs[:, k]) for k in range(config.num_codebooks)], dim=1)
-    if getattr(model, "local_text_lm_head", None) is not None:
-        stop_logits = model.local_text_lm_head(outputs[:, 0])
-    else:
-        stop_logits = model.text_lm_head(outputs[:, 0])[:, [config.tokens.assistant_slot, config.tokens.audio_end]]
-
-    greedy = []
-    for prompt in prompts:
-        given, tail = model.generate(**inputs(prompt), do_sample=False, max_new_frames=frames)[0]
-        new = np.asarray(tail)[1 + int(given) :]
-        greedy.append(new[new[:, 0] == config.tokens.assistant_slot, 1:])
-    return TalkerResults(states, logits.numpy(), stop_logits.numpy(), greedy)
-
-
-@torch.no_grad()
-def qwen3_backbone(files: Checkpoint, config: LocalConfig, rows: np.ndarray) -> TalkerResults:
-    """Runs `rows` through transformers' Qwen3."""
-    settings = transformers.Qwen3Config(**files.config.section("qwen3_config", "language_config").values)
-    model = transformers.AutoModel.from_config(settings, dtype=torch.float32, attn_implementation="eager").eval()
-    for name, parameter in model.named_parameters():
-        parameter.copy_(_tensor(files, f"transformer.{name}"))
-    x = model.embed_tokens(_ids(rows[:, 0]))
-    for k, codes in enumerate(_ids(rows[:, 1:].T)):
-        spoken = codes != config.tokens.audio_pad
-        x[spoken] += _tensor(files, f"audio_embeddings.{k}.weight")[codes[spoken]]
-    output = model(inputs_embeds=x[None], use_cache=False, output_hidden_states=True)
-    return TalkerResults(_states(output, config.backbone.layers))
+QWEN3 = "transformers' Qwen3"
 
 
 @torch.no_grad()
 def own_codec(folder: Path, audio: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Encodes `audio` [channels, samples] and decodes `codes` [frames, n] with the checkpoint's own code."""
-    model, depth = _own_model(folder), codes.shape[1]
+    model, depth = own_model(folder), codes.shape[1]
     encoded = model.batch_encode([torch.from_numpy(audio)], num_quantizers=depth)
-    decoded = model.batch_decode([_ids(codes.T)], num_quantizers=depth)
+    decoded = model.batch_decode([ids(codes.T)], num_quantizers=depth)
     return (
         encoded.audio_codes[:, 0, : int(encoded.audio_codes_lengths[0])].T.numpy(),
         decoded.audio[0, :, : int(decoded.audio_lengths[0])].float().numpy(),
@@ -119,7 +47,7 @@ def mimi(folder: Path, audio: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray
     """Encodes `audio` [channels, samples] and decodes `codes` [frames, n] with transformers' Mimi."""
     model = transformers.MimiModel.from_pretrained(folder, dtype=torch.float32)
     encoded = model.encode(torch.from_numpy(audio)[None]).audio_codes[0, : codes.shape[1]]
-    return encoded.T.numpy(), model.decode(_ids(codes.T)[None]).audio_values[0].numpy()
+    return encoded.T.numpy(), model.decode(ids(codes.T)[None]).audio_values[0].numpy()
 
 
 def processor_class(folder: Path) -> Any:
@@ -130,28 +58,117 @@ def processor_class(folder: Path) -> Any:
     raise CheckpointError("no auto_map names an AutoProcessor")
 
 
-def _own_model(folder: Path) -> Any:
-    """Loads a model through the checkpoint's own code, in float32 and without FlashAttention."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    for name, value in _PLAIN_FLOAT32.items():
-        if hasattr(config, name):
-            setattr(config, name, value)
-    options = {"trust_remote_code": True, "attn_implementation": "eager", "dtype": torch.float32}
-    model, loading = transformers.AutoModel.from_pretrained(folder, config=config, output_loading_info=True, **options)
+def moss_processor(folder: Path, codec: Path | None) -> Any:
+    """Loads the processor of a Local or Delay checkpoint."""
+    # It loads a codec too, and takes a relative name from the working directory.
+    with contextlib.chdir(folder):
+        other_codec = {"codec_path": str(codec)} if codec else {}
+        return processor_class(folder).from_pretrained(str(folder), trust_remote_code=True, **other_codec)
+
+
+def moss_prompt_rows(processor: Any, case: Case) -> np.ndarray:
+    """Returns the rows that a Local or Delay processor makes of a request."""
+    names = {"instructions": "instruction", "duration_frames": "tokens"}
+    fields: dict[str, Any] = {names.get(name, name): value for name, value in case.options.items()}
+    fields |= {"reference": [*map(ids, case.references)]} if case.references else {}
+    batch = processor([[processor.build_user_message(text=case.text, **fields)]], mode="generation")
+    return batch["input_ids"][0][batch["attention_mask"][0].bool()].numpy()
+
+
+def own_model(folder: Path, kind: Any = None) -> Any:
+    """Loads a model through the checkpoint's own code or the class `kind`, in float32 and without FlashAttention."""
+    options = {"attn_implementation": "eager", "dtype": torch.float32, "output_loading_info": True}
+    if kind:
+        model, loading = kind.from_pretrained(folder, **options)
+    else:
+        options |= {"config": _own_config(folder), "trust_remote_code": True}
+        model, loading = transformers.AutoModel.from_pretrained(folder, **options)
     # The tied heads need not be stored.
     if missing := sorted(name for name in loading["missing_keys"] if "lm_head" not in name):
         logger.warning("The checkpoint's code makes up %d tensors that it cannot find: %s", len(missing), missing[:3])
     return model.float().eval()
 
 
-def _states(output: Any, layers: int) -> list[np.ndarray]:
-    """Returns the input of every layer, and then the output of the final norm."""
-    return [state[0].numpy() for state in (*output.hidden_states[:layers], output.last_hidden_state)]
+def own_older_model(folder: Path, files: Checkpoint) -> Any:
+    """Builds and then fills a model that was written for transformers 4. `from_pretrained` leaves its RoPE unset."""
+    model = transformers.AutoModel.from_config(_own_config(folder), trust_remote_code=True, dtype=torch.float32)
+    return filled(model, lambda name: tensor(files, name))
 
 
-def _tensor(files: Checkpoint, name: str) -> Any:
+def stock_model(config: Any, read: Callable[[str], Any]) -> Any:
+    """Builds one of transformers' models, which is to be given embeddings, and fills all but its own table."""
+    config.vocab_size, config.pad_token_id = 1, None
+    with transformers.initialization.no_init_weights():
+        model = transformers.AutoModel.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    return filled(model, lambda name: torch.zeros(()) if name.startswith("embed_") else read(name))
+
+
+def qwen3(files: Checkpoint, prefix: str, *sections: str) -> Any:
+    """Loads the layers stored under `prefix` into transformers' Qwen3, with the first of the config's `sections`."""
+    settings = transformers.Qwen3Config(**files.config.section(*sections).values)
+    return stock_model(settings, lambda name: tensor(files, f"{prefix}.{name}"))
+
+
+@torch.no_grad()
+def filled(model: Any, read: Callable[[str], Any]) -> Any:
+    """Sets each of a model's parameters to what `read` gives for its name."""
+    for name, parameter in model.named_parameters():
+        parameter.copy_(read(name))
+    return model.eval()
+
+
+@torch.no_grad()
+def states_of(layers: Sequence[Any], norm: Any, run: Callable[[], Any]) -> list[np.ndarray]:
+    """Calls `run`, and returns what went into each of the layers, and what came out of the final norm."""
+    seen: list[Any] = []
+
+    def note_input(layer: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
+        seen.append((arguments[0] if arguments else named["hidden_states"]).clone())
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(note_input, with_kwargs=True))
+        hooks.enter_context(norm.register_forward_hook(lambda _, __, output: seen.append(output.clone())))
+        run()
+    return [state[0].numpy() for state in seen]
+
+
+def stock_states(model: Any, x: Any) -> list[np.ndarray]:
+    """Returns `states_of` one of transformers' models for the embeddings x [rows, width]."""
+    norm = model.norm if hasattr(model, "norm") else model.final_layer_norm
+    return states_of(model.layers, norm, lambda: model(inputs_embeds=x[None], use_cache=False))
+
+
+def look_up(files: Checkpoint, names: Sequence[str], indices: np.ndarray) -> Any:
+    """Looks each column of indices [rows, tables] up in its own stored table. An index past the end gives zeros."""
+    tables = (torch.nn.functional.pad(tensor(files, name), (0, 0, 0, 1)) for name in names)
+    columns = [table[column.clamp(max=len(table) - 1)] for table, column in zip(tables, ids(indices.T), strict=True)]
+    return torch.stack(columns, dim=1)
+
+
+def pairs_to_halves(weight: Any, head_dim: int) -> Any:
+    """Reorders the outputs of a projection from RoPE on adjacent pairs to transformers' on the two halves of a head."""
+    return weight.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).reshape(weight.shape)
+
+
+def inputs(rows: np.ndarray) -> dict[str, Any]:
+    """Returns one stream's rows as the MOSS models take them."""
+    return {"input_ids": ids(rows)[None], "attention_mask": torch.ones(1, len(rows), dtype=torch.bool)}
+
+
+def tensor(files: Checkpoint, name: str) -> Any:
+    """Reads a stored tensor as float32."""
     return torch.from_numpy(files.read(name).astype(np.float32))
 
 
-def _ids(array: np.ndarray) -> Any:
-    return torch.from_numpy(np.ascontiguousarray(array, np.int64))
+def ids(array: np.ndarray) -> Any:
+    """Returns integers as PyTorch takes them for indices."""
+    return torch.from_numpy(np.array(array, np.int64, order="C"))
+
+
+def _own_config(folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    for name, value in _PLAIN_FLOAT32.items():
+        if hasattr(config, name):
+            setattr(config, name, value)
+    return config

@@ -1,0 +1,54 @@
+"""Runs a Delay talker in PyTorch: through its own code, or transformers' Qwen3."""
+
+import contextlib
+import functools
+import io
+from typing import Any
+
+import numpy as np
+import torch
+
+from omnijax.verification import pytorch
+from omnijax.verification.talkers import Case, Scores, TheirTalker
+
+
+class TheirDelay(TheirTalker):
+    """Runs a checkpoint with the interface of MOSS-TTS, which its variants share."""
+
+    stock = pytorch.QWEN3
+
+    @functools.cached_property
+    def _own(self) -> Any:
+        return pytorch.own_model(self.folder)
+
+    def prompt_rows(self, case: Case) -> np.ndarray:
+        return pytorch.moss_prompt_rows(pytorch.moss_processor(self.folder, self.codec_folder), case)
+
+    def states(self, rows: np.ndarray) -> list[np.ndarray]:
+        if self.folder:
+            backbone = self._own.language_model
+            return pytorch.states_of(backbone.layers, backbone.norm, lambda: self._own(**pytorch.inputs(rows)))
+        tables = [f"emb_ext.{k}.weight" for k in range(self.config.num_codebooks)]
+        x = pytorch.look_up(self.files, ["language_model.embed_tokens.weight", *tables], rows).sum(dim=1)
+        return pytorch.stock_states(pytorch.qwen3(self.files, "language_model", "language_config"), x)
+
+    @torch.no_grad()
+    def scores(self, hidden: np.ndarray, rows: np.ndarray) -> list[Scores]:
+        x, heads = torch.from_numpy(hidden), range(1 + self.config.num_codebooks)
+        if self.folder:
+            text, *codes = (head(x) for head in self._own.lm_heads)
+        else:
+            text, *codes = (x @ pytorch.tensor(self.files, f"lm_heads.{k}.weight").T for k in heads)
+        return [
+            Scores("code logits", self.against, torch.stack(codes, dim=1)[..., :-1].numpy()),  # The pad is never drawn.
+            Scores("text logits", self.against, text.numpy(), lambda forced: forced.text_logits),
+        ]
+
+    def greedy(self, case: Case, prompt: np.ndarray, most: int) -> np.ndarray:
+        count = self.config.num_codebooks
+        greedily = {"text_temperature": 0, "audio_temperature": 0, "audio_repetition_penalty": 1}
+        with contextlib.redirect_stderr(io.StringIO()):  # It draws a progress bar.
+            given, tail = self._own.generate(**pytorch.inputs(prompt), max_new_tokens=most + 2 * count, **greedily)[0]
+        codes = tail.numpy()[int(given) :, 1:]
+        frames = codes[np.arange(len(codes) - count + 1)[:, None] + np.arange(count), np.arange(count)]
+        return frames[(frames < self.config.codebook_size).all(axis=1)][:most]
