@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.initialization import no_init_weights
 
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
@@ -98,7 +99,7 @@ def own_older_model(folder: Path, files: Checkpoint) -> Any:
 def stock_model(config: Any, read: Callable[[str], Any]) -> Any:
     """Builds one of transformers' models, which is to be given embeddings, and fills all but its own table."""
     config.vocab_size, config.pad_token_id = 1, None
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModel.from_config(config, dtype=torch.float32, attn_implementation="eager")
     return filled(model, lambda name: torch.zeros(()) if name.startswith("embed_") else read(name))
 

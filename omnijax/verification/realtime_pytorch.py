@@ -3,12 +3,15 @@
 import functools
 import importlib
 import importlib.util
+import inspect
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.masking_utils import create_causal_mask
 
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.verification import pytorch
@@ -32,7 +35,9 @@ class TheirRealtime(TheirTalker):
 
     @functools.cached_property
     def _own(self) -> Any:
-        return pytorch.own_model(self.folder, self._class("modeling", "MossTTSRealtime"))
+        model = pytorch.own_model(self.folder, self._class("modeling", "MossTTSRealtime"))
+        vars(sys.modules[type(model.local_transformer).__module__])["create_causal_mask"] = _causal_mask
+        return model
 
     def prompt_rows(self, case: Case) -> np.ndarray:
         given: list[Any] = []
@@ -88,3 +93,10 @@ class TheirRealtime(TheirTalker):
         if _MODEL_FILE in self.files.files:
             return get_class_from_dynamic_module(f"{part}_{_PACKAGE}.{name}", self.folder)
         return getattr(importlib.import_module(f"{_PACKAGE}.{part}_{_PACKAGE}"), name)
+
+
+def _causal_mask(**arguments: Any) -> Any:
+    """Takes the arguments that the authors' depth model passes, which are those of transformers 5.0."""
+    taken = inspect.signature(create_causal_mask).parameters
+    arguments = {name.replace("input_embeds", "inputs_embeds"): value for name, value in arguments.items()}
+    return create_causal_mask(**{name: value for name, value in arguments.items() if name in taken})
