@@ -32,6 +32,8 @@ WITH_SIGNATURES = [
     "omnijax.convert.table:NameTable.check",
     "omnijax.convert.table:NameTable.load",
     "omnijax.engine.codec:CodecStream.push",
+    "omnijax.evaluation.scoring:words",
+    "omnijax.evaluation.whisper:Whisper",
     "omnijax.listening.transcript:Segment",
     "omnijax.models.interfaces:CodecModel",
     "omnijax.models.interfaces:TalkerModel",
@@ -47,9 +49,14 @@ WITH_SIGNATURES = [
     "omnijax.serving.server:serve_one",
     "omnijax.serving.settings:Launch",
     "omnijax.serving.settings:Settings",
+    "omnijax.speech.prompt:Layout",
     "omnijax.text.prompt:LivePromptBuilder",
     "omnijax.text.prompt:PromptBuilder",
     "omnijax.text.subtitles:Segment",
+    "omnijax.training.data:Example",
+    "omnijax.training.data:batch_of",
+    "omnijax.training.loss:entropies",
+    "omnijax.verification.talkers:TheirTalker",
 ]
 IMPORTABLE = [
     "omnijax.api:RefAudio",

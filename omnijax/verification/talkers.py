@@ -124,7 +124,7 @@ def talker_checks(
         else:
             yield Check(each.name, each.against, each.error(each.ours(forced), each.theirs), bound)
     if greedy:
-        gaps, notes = zip(*(_greedy_gap(talker, *each, most) for each in zip(cases, greedy, strict=True)), strict=True)
+        gaps, notes = zip(*(greedy_gap(talker, *each, most) for each in zip(cases, greedy, strict=True)), strict=True)
         yield Check("greedy frames", against, float(np.max(gaps)), bound, "; ".join(notes))
     else:
         yield Check("greedy frames", note=skip_reason)
@@ -150,7 +150,7 @@ def _layer_checks(
         yield Check(name, against, worst_row_error(output, states[index + 1]), bound)
 
 
-def _greedy_gap(talker: Talker, case: Case, theirs: np.ndarray, most: int) -> tuple[float, str]:
+def greedy_gap(talker: Talker, case: Case, theirs: np.ndarray, most: int) -> tuple[float, str]:
     """Generates greedily, and returns the gap at the first choice that differs from `theirs`, with a note.
 
     The gap is how far the two choices' logits lie apart, over the largest logit. It is 0 if the frames are equal.

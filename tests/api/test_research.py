@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import omnijax
 from omnijax.engine.request import Request
 from omnijax.models.sampling import Sampling, adjust_codes
+from omnijax.verification.talkers import Case, greedy_gap
 from tests import checkpoints
 from tests.families.audio8 import write_audio8
 from tests.families.checkpoints import expected, write_family
@@ -113,6 +114,19 @@ def test_greedy_codes_are_the_best_of_the_adjusted_logits(talkers, name):
     frame = np.asarray(drawn.frame[:1])
     logits = talker.logits(**call(frames=frame))[0]
     assert frame[0].tolist() == [k % 3 + 3 * int(line[k % 3 :: 3].argmax()) for k, line in enumerate(logits)]
+
+
+def test_verify_measures_the_gap_where_greedy_frames_part(talkers):
+    talker, case = talkers("delay"), Case("Good day.", [], {})
+    frames = talker.generate(case.text, greedy=True, max_frames=19).frames
+    other = frames.copy()
+    other[1, 2] = other[2, 0] = (frames[2, 0] + 1) % 32  # The later frame's code is drawn first.
+    logits = talker.logits(case.text, frames)[2, 0]
+    gap, note = greedy_gap(talker, case, other, 19)
+    assert gap == pytest.approx(abs(logits[frames[2, 0]] - logits[other[2, 0]]) / np.abs(logits).max(), rel=1e-4)
+    assert note.endswith("code 0") and greedy_gap(talker, case, frames, 19)[0] == 0
+    gap, note = greedy_gap(talker, case, frames[:-1], 19)
+    assert gap > 0 and note.endswith("its text id")
 
 
 @given(st.integers(0, 2**32), st.floats(-5, 5))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import queue
 import threading
+import types
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from flax import nnx
 
 import omnijax
+from examples import word_error_reward
 from omnijax.backend.program import Program
 from omnijax.speech.narration import Narration
 from omnijax.voices import VoiceStore
@@ -157,6 +159,22 @@ def test_graphs_are_captured_again_over_new_weights(tts, monkeypatch):
     tts.set_weights(tts.model)
     assert device.graphs.keys() == old.keys() and all(device.graphs.values())
     assert set(map(id, jax.tree.leaves(tts.model))) <= set(map(id, captured))
+
+
+def test_the_worked_example_makes_the_takes_that_were_understood_likelier(tts, monkeypatch):
+    monkeypatch.setattr(word_error_reward, "MOST_FRAMES", 4)
+    text, options, old = "Good day.", word_error_reward.RAW, nnx.state(tts.model)
+    ears = types.SimpleNamespace(transcribe=lambda clips, language: ["good day", "could they"])
+    steps = word_error_reward.train(tts, ears, [[text]] * 3, takes=2, learning_rate=1e-4)
+    try:
+        for step in range(3):
+            takes = [word_error_reward.speak(tts, [text], seed=2 * step + take)[0].frames for take in (1, 2)]
+            before = [tts.score(text, frames, **options).sum() for frames in takes]
+            assert next(steps) == 0.5
+            understood, garbled = np.subtract([tts.score(text, frames, **options).sum() for frames in takes], before)
+            assert understood > garbled
+    finally:
+        tts.set_weights(old)
 
 
 def test_seeds(tts):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import omnijax
+from omnijax.api import inspecting
 from omnijax.families.moss_codec.sizes import CODEC_V2
-from omnijax.verification import ours
 from tests.checkpoints import expected
 from tests.convert.test_reading import edit_json
 from tests.helpers import AUDIO_ATOL, HIDDEN_ATOL, LOGITS_ATOL, assert_within
@@ -38,9 +38,9 @@ def test_depth_block(torch, peers, modules, golden, tmp_path):
     spoken = np.insert(frames, 0, model.config.tokens.assistant_slot, axis=1)
     rows = np.vstack([expected("talker")[0]["case.clone.rows"], spoken])
     want = peers.run_talker(modules[0], folder, [rows], len(frames), torch.float32, "cpu")
-    hidden = ours.hidden_states(model, rows)
+    *_, hidden = inspecting.hidden_states(model, rows)
     assert_within(hidden, want["hidden"], HIDDEN_ATOL)
-    assert_within(ours.forced_depth(model, hidden[-len(frames) - 1 : -1], frames).logits, want["logits"], LOGITS_ATOL)
+    assert_within(inspecting.forced(model, hidden[-len(frames) - 1 : -1], spoken).logits, want["logits"], LOGITS_ATOL)
 
 
 def test_offline_codec_against_our_stream(torch, peers, modules, golden, tmp_path):
