@@ -11,7 +11,7 @@ from examples import word_error_reward
 _ROOT = Path(__file__).parent.parent
 
 
-def main(steps: int = 8, batch_size: int = 4, output: Path | None = None) -> None:
+def main(steps: int = 6, batch_size: int = 4, output: Path | None = None) -> None:
     """Trains on the example's sentences, and measures on those of the built-in voice's tests."""
     sentences = _ROOT / "examples/practice_sentences.txt", _ROOT / "tests/data/demo/sentences.txt"
     errors = word_error_reward.main(*sentences, steps, batch_size)

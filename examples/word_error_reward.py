@@ -15,8 +15,9 @@ import optax
 import omnijax
 from omnijax.evaluation.scoring import words
 from omnijax.evaluation.whisper import Whisper
+from omnijax.models.interfaces import TalkerModel
 from omnijax.training.data import Example, batch_of
-from omnijax.training.loss import entropies
+from omnijax.training.loss import Batch, entropies
 
 # The gradient is that of the raw distribution, so the samples must come from it, and each from one prompt.
 RAW = omnijax.Options(temperature=1, top_k=0, top_p=1, repetition_penalty=1, split="none", normalize=False)
@@ -50,7 +51,7 @@ def train(
     model, moments = tts.model, optimiser.init(tts.model)
 
     @jax.jit
-    def update(model, moments, batch, advantages):
+    def update(model: TalkerModel, moments: optax.OptState, batch: Batch, advantages: np.ndarray) -> tuple:
         # A sample's summed cross-entropy is minus its log-probability.
         gradients = jax.grad(lambda model: entropies(model, batch).sum(axis=(1, 2)) @ advantages)(model)
         changes, moments = optimiser.update(gradients, moments)
@@ -69,7 +70,7 @@ def train(
         yield float(errors.sum() / lengths.sum() / takes)
 
 
-def main(practice: Path, held_out: Path, steps: int = 8, batch_size: int = 4) -> dict:
+def main(practice: Path, held_out: Path, steps: int = 6, batch_size: int = 4) -> dict:
     """Measures the word error of the held-out sentences, trains on the others, and measures it again."""
     texts, tests = ([*filter(words, path.read_text("utf-8-sig").splitlines())] for path in (practice, held_out))
     tts, ears = omnijax.load("demo", dtype="float32"), Whisper()
@@ -90,6 +91,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("practice", type=Path, help="Sentences to train on, one on each line.")
     parser.add_argument("held_out", type=Path, help="Sentences to measure on.")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch-size", type=int, default=4, help="Sentences in a step. Each is spoken four times.")
     main(**vars(parser.parse_args()))
