@@ -106,7 +106,7 @@ def stock_model(config: Any, read: Callable[[str], Any]) -> Any:
 
 def qwen3(files: Checkpoint, prefix: str, *sections: str) -> Any:
     """Loads the layers stored under `prefix` into transformers' Qwen3, with the first of the config's `sections`."""
-    settings = transformers.Qwen3Config(**files.config.section(*sections).values)
+    settings = transformers.Qwen3Config(**{**files.config.section(*sections).values, "vocab_size": 1})
     return stock_model(settings, lambda name: tensor(files, f"{prefix}.{name}"))
 
 
