@@ -26,7 +26,7 @@ MOST_FRAMES = 100
 
 def speak(tts: omnijax.TextToSpeech, texts: list[str], seed: int) -> list[omnijax.Speech]:
     """Speaks all the texts as one batch."""
-    return tts.speak_many(texts, seed=seed, max_frames=MOST_FRAMES, **RAW)
+    return tts.speak_many(texts, **RAW | omnijax.Options(seed=seed, max_frames=MOST_FRAMES))
 
 
 def word_errors(ears: Whisper, texts: list[str], speeches: list[omnijax.Speech]) -> np.ndarray:

@@ -52,7 +52,8 @@ class TheirTalker(abc.ABC):
     stock: str  # names those layers
 
     def __init__(self, files: Checkpoint, config: Any, folder: Path | None, codec_folder: Path | None) -> None:
-        self.files, self.config, self.folder, self.codec_folder = files, config, folder, codec_folder
+        self.files, self.config, self.codec_folder = files, config, codec_folder
+        self.folder: Any = folder  # If it is None, only `states` and `scores` are called.
         self.against = OWN_CODE if folder else self.stock
 
     @classmethod

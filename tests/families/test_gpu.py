@@ -9,6 +9,7 @@ from flax import nnx
 
 from omnijax.api.loading import load_random
 from omnijax.families.random_models import RANDOM_MODELS
+from tests.families.support import run
 from tests.helpers import compilations, noise
 
 _SMALLER = {"num_hidden_layers": 2, "n_layer": 2, "num_layers": 1, "intermediate_size": 256, "hidden_size": 1024}
@@ -90,7 +91,9 @@ def test_logits_are_what_the_steps_draw_from(monkeypatch):
     model = RANDOM_MODELS["nano"]
     monkeypatch.setitem(RANDOM_MODELS, "nano", model._replace(talker=shrunk(model.talker), codec=shrunk(model.codec)))
     tts = load_random("nano", "bfloat16", max_streams=2)
-    frames = tts.speak("Hello.", greedy=True, repetition_penalty=1, max_frames=20, normalize=False).frames
+    [(_, _, result)] = run(tts.engine, [tts.prepare("Hello.", greedy=True, repetition_penalty=1, max_frames=20)])
+    frames = result.frames
     logits = tts.logits("Hello.", frames)
     drawn = np.take_along_axis(logits, frames[..., None], axis=2)[..., 0]
+    assert len(frames) == 20
     assert (logits.max(axis=2) - drawn <= 0.1 * np.abs(logits).max()).all()  # the bound of `verify` in bfloat16
