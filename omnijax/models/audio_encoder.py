@@ -43,7 +43,8 @@ class AudioEncoder(nnx.Module):
         self.positions = init.in_float32().matrix(config.rows, width)
         self.transformer: Any = stack(config.transformer, init)
         # cuBLAS applies a bias and GELU inside the product only if that bias has the product's dtype.
-        self.transformer.layers.up.bias = init.stacked(config.transformer.layers).matrix(config.transformer.ffn_width)
+        layers: Any = self.transformer.layers
+        layers.up.bias = init.stacked(config.transformer.layers).matrix(config.transformer.ffn_width)
 
     def __call__(self, samples: jax.Array) -> jax.Array:
         """Encodes samples [windows, window samples] to float32 [windows, rows, width]."""
