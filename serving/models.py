@@ -9,7 +9,7 @@ from omnijax.api.loading import load, load_prompts, load_random, load_transcribe
 from omnijax.engine.client import EngineClient
 from omnijax.errors import InputError
 from omnijax.families.pairing import checked_pair
-from omnijax.families.registry import RANDOM_CHATS, RANDOM_TRANSCRIBERS, checked_table, with_variant
+from omnijax.families.registry import RANDOM_CHATS, RANDOM_TRANSCRIBERS, checked_table, with_side_parts, with_variant
 from omnijax.families.sources import open_model, open_part, part_of, roles_of
 from omnijax.serving.base_service import Served
 from omnijax.serving.settings import Launch
@@ -31,7 +31,7 @@ def fetch_and_check(launch: Launch) -> None:
     if launch.transcriber:
         checked_table(open_part(launch.transcriber, "transcriber"))
     if role != "talker":
-        checked_table(open_part(model, role))
+        with_side_parts(files := open_part(model, role), checked_table(files))
     else:
         parts = open_model(model, launch.codec)
         checked_pair(with_variant(part_of(parts, "talker", model), launch.variant), parts["codec"])

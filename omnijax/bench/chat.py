@@ -19,7 +19,8 @@ from omnijax.bench.target import CHAT_ROUTE
 from omnijax.bench.workload import CHAT_VARIANTS, BenchRequest, Run, standard_requests
 from omnijax.errors import InputError, OmnijaxError
 
-TOKENS, CODES, CODE_S = 40, 500, 0.02
+TOKENS, SPEECH_S = 40, 10
+CODE_LENGTHS_S = 0.02, 0.04  # of the models that chat
 
 _TEXT_TOKENS = 160  # The system message and the template make that about 200 rows.
 _CLIP_S, _CLIP_RATE, _IMAGE_SIZE = 30, 16000, (1024, 768)
@@ -30,11 +31,13 @@ _SPEECH_FIELDS = ("stream_format", "response_format")
 class ChatLoad(LoadGenerator):
     """Sends chat requests for streamed PCM. "standard" stands for the workload "chat"."""
 
+    _code_s = 0.0  # until the first reply has shown it
+
     def use_native_layout(self) -> None:
         """Does nothing, since chat's PCM has one layout."""
 
     def fit_to_model(self) -> None:
-        """Checks that the server answers."""
+        """Checks that the server answers, and learns how long a code lasts."""
         self._target = self._target.at(CHAT_ROUTE)
         self.workload.profile = dataclasses.replace(self.workload.profile, sample_rate=24000, channels=1)
         if error := self._checked_loop([self._request("chat", codes=1)], 1).replies[0].error:
@@ -58,22 +61,28 @@ class ChatLoad(LoadGenerator):
             "references": 0,
             "standard_size": run.requests >= standard_requests(run.streams, name),
             **figures.summary(result.replies, result.wall_s, result.cpu_s),
-            "ended_early": sum(not reply.error and round(reply.audio_s / CODE_S) < CODES for reply in result.replies),
+            "ended_early": sum(
+                not reply.error and reply.audio_s < SPEECH_S - self._code_s / 2 for reply in result.replies
+            ),
             "warm_up_failures": figures.failures(warm_up.replies),
         }
 
     def _fault(self, job: BenchRequest, reply: Reply) -> str | None:
-        reply.frame_s = CODE_S
+        if not self._code_s:  # The first request is for one code.
+            self._code_s = next(
+                (each for each in CODE_LENGTHS_S if abs(reply.audio_s - each) < 1e-3), CODE_LENGTHS_S[0]
+            )
+        reply.frame_s = self._code_s
         if reply.events and reply.events.fault:
             return reply.events.fault
         if not reply.audio_s:
             return "the reply holds no audio"
-        is_short = self._exact and round(reply.audio_s / CODE_S) != job.max_frames
+        is_short = self._exact and round(reply.audio_s / self._code_s) != job.max_frames
         return "the reply does not hold the codes asked for" if is_short else None
 
-    def _request(self, variant: str, codes: int = CODES) -> BenchRequest:
+    def _request(self, variant: str, codes: int = 0) -> BenchRequest:
         """Returns a request whose text and media have not been sent before."""
-        media = _new_media() if variant == "chat-media" else []
+        media, codes = _new_media() if variant == "chat-media" else [], codes or round(SPEECH_S / self._code_s)
         fields = {
             **{name: value for name, value in self.workload.profile.fields.items() if name not in _SPEECH_FIELDS},
             "messages": [

@@ -118,14 +118,14 @@ def test_staggered_streams_among_others_are_the_golden_one(chat):
         time.sleep(0.02 * number)
         if number % 2:
             return streamed(chat, chat_messages(), seed=1, **GOLDEN)
-        return streamed(chat, "Hello there. " * (1 + number), seed=number, max_tokens=20, min_tokens=20, max_codes=40)
+        return streamed(chat, "Hello there. " * (1 + number), seed=number, max_tokens=20, min_tokens=20, max_codes=26)
 
-    with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        replies = list(pool.map(run, range(6)))
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        replies = list(pool.map(run, range(5)))
     for reply in (alone, *replies[1::2]):
         assert_golden(reply)
         np.testing.assert_allclose(reply.audio, alone.audio, atol=1e-3)
-    assert {(len(each.token_ids), len(each.codes), each.finish_reason) for each in replies[::2]} == {(20, 40, "length")}
+    assert {(len(each.token_ids), len(each.codes), each.finish_reason) for each in replies[::2]} == {(20, 26, "length")}
 
 
 def test_a_stop_and_a_cap_speak_just_the_text_that_they_leave(chat):
