@@ -55,6 +55,12 @@ def unequal_rows(ours: np.ndarray, theirs: np.ndarray) -> list[int]:
     return [i for i in range(max(len(ours), len(theirs))) if not np.array_equal(ours[i : i + 1], theirs[i : i + 1])]
 
 
+def exact_check(name: str, against: str, ours: np.ndarray, theirs: np.ndarray) -> Check:
+    """Compares two arrays whose rows must be equal."""
+    wrong = unequal_rows(ours, theirs)
+    return Check(name, against, len(wrong) / len(theirs), note=f"the first to differ is {wrong[0]}" if wrong else "")
+
+
 def prompt_check(prompts: list[np.ndarray], their_prompts: Callable[[], list[np.ndarray]]) -> Check:
     """Compares our prompts with those that the checkpoint's processor builds."""
     try:

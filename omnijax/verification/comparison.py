@@ -25,6 +25,7 @@ from omnijax.verification import audio8_pytorch, ours, pytorch
 from omnijax.verification.checks import NOT_IN_BFLOAT16, OWN_CODE, Check, peak_error, reporting_failure_of, unequal_rows
 from omnijax.verification.delay_pytorch import TheirDelay
 from omnijax.verification.local_pytorch import TheirLocal
+from omnijax.verification.minicpm_o import minicpm_checks
 from omnijax.verification.nano_pytorch import TheirNano
 from omnijax.verification.qwen_omni import omni_checks
 from omnijax.verification.realtime_pytorch import TheirRealtime
@@ -81,6 +82,11 @@ def compare(
 
         if "transcriber" in parts:
             yield from whisper_checks(model, folder("transcriber"), dtype, bound)
+            return
+        if "chat" in parts and parts["chat"].config.get("model_type") == "minicpmo":
+            lacking = "" if has_own_code(parts["chat"]) else "the model has no PyTorch code of its own"
+            reason = lacking if trust_remote_code else _UNTRUSTED
+            yield from minicpm_checks(model, parts["chat"], None if reason else folder("chat"), reason, dtype, bound)
             return
         if "chat" in parts:
             yield from omni_checks(model, parts["chat"], folder("chat"), dtype, bound)

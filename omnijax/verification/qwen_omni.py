@@ -19,10 +19,11 @@ from omnijax.families.qwen_omni.speakers import read_speakers
 from omnijax.families.qwen_omni.thinker import Stack
 from omnijax.models.layers import project
 from omnijax.pallas_kernels import Segments
-from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, peak_error, unequal_rows, worst_row_error
+from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, exact_check, peak_error, worst_row_error
+from omnijax.verification.samples import buzzing_clip, patchwork
 
 _AGAINST = "transformers"
-_TOKENS, _CODES, _CLIP_SAMPLES = 8, 32, 41700  # The clip has two chunks, and an odd number of frames.
+_TOKENS, _CODES = 8, 32
 
 
 def omni_checks(model: str, files: Checkpoint, folder: Path, dtype: str, bound: float) -> Iterator[Check]:
@@ -34,10 +35,7 @@ def omni_checks(model: str, files: Checkpoint, folder: Path, dtype: str, bound: 
 
     chat, rng = load_chat(model, dtype, max_streams=1), np.random.default_rng(0)
     ours: Any = chat.model
-    time = np.arange(_CLIP_SAMPLES) / 16000
-    buzz = ((140 * time + 3 * np.sin(5 * time)) % 1 - 0.5) * np.sin(7 * time)
-    clip = (0.3 * buzz + rng.normal(0, 0.003, len(time))).astype(np.float32)
-    image = rng.integers(256, size=(15, 18, 3), dtype=np.uint8).repeat(10, 0).repeat(10, 1)
+    clip, image = buzzing_clip(rng), patchwork(rng, 180, 150)
     parts = [{"type": "audio", "audio": (clip, 16000)}, {"type": "image", "image": image}, "Describe these."]
     messages = [{"role": "system", "content": chat.prompts.speech_system}, {"role": "user", "content": parts}]
     given: Any = chat.turns.turn(messages, chat.turns.options({"speak": False}), streamed=False).request.inputs[THINKER]
@@ -55,7 +53,7 @@ def omni_checks(model: str, files: Checkpoint, folder: Path, dtype: str, bound: 
     for name, rows in (("audio encoder", is_sound), ("vision encoder", is_picture)):
         vectors = given.vectors[rows[is_sound | is_picture]]
         yield Check(name, _AGAINST, worst_row_error(vectors, theirs.thinker.inputs[rows]), bound)
-    yield _exact("positions", given.rows[:, 1:4], theirs.thinker.positions)
+    yield exact_check("positions", _AGAINST, given.rows[:, 1:4], theirs.thinker.positions)
     logits = _logits(ours.thinker.backbone, ours.thinker.text_head[...], *theirs.thinker[:2])
     yield Check("thinker's logits", _AGAINST, worst_row_error(np.asarray(logits), theirs.thinker.logits), bound)
     if theirs.talker and theirs.codes is not None and theirs.mel is not None and theirs.samples is not None:
@@ -69,14 +67,9 @@ def omni_checks(model: str, files: Checkpoint, folder: Path, dtype: str, bound: 
         yield Check("greedy reply", note=NOT_IN_BFLOAT16)
         return
     reply = chat.reply(messages, greedy=True, max_tokens=_TOKENS, max_codes=_CODES)
-    yield _exact("greedy tokens", reply.token_ids, theirs.tokens)
+    yield exact_check("greedy tokens", _AGAINST, reply.token_ids, theirs.tokens)
     if theirs.codes is not None:
-        yield _exact("greedy codes", reply.codes, theirs.codes)
-
-
-def _exact(name: str, ours: np.ndarray, theirs: np.ndarray) -> Check:
-    wrong = unequal_rows(ours, theirs)
-    return Check(name, _AGAINST, len(wrong) / len(theirs), note=f"the first to differ is {wrong[0]}" if wrong else "")
+        yield exact_check("greedy codes", _AGAINST, reply.codes, theirs.codes)
 
 
 @jax.jit
