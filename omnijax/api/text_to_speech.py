@@ -278,8 +278,8 @@ class TextToSpeech(ResearchCalls):
 
     def _use_changed_weights(self) -> None:
         if self.engine.use_changed_weights():
-            self.references.cache = CodeCache()
             self._depart_from_checkpoint()
 
     def _depart_from_checkpoint(self) -> None:
+        self.references.cache = CodeCache()  # The codec may have been assigned weights too.
         self._origin, self.speakers.saves_made_voices = uuid.uuid4().hex, False
