@@ -5,6 +5,7 @@ It says how much temporary memory each takes, and whether it can be a CUDA graph
 """
 
 import argparse
+import functools
 import time
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ if __name__ == "__main__":
         )
         assert plan
         print(plan, next(iter(replies.values())), sep="\n", flush=True)
-        state = jax.eval_shape(lambda: empty_state(model, plan))
+        state = jax.eval_shape(functools.partial(empty_state, model, plan))
         state["vocabulary"] = jax.ShapeDtypeStruct((model.facts.num_tokens,), "int32")
         programs = make_programs(model)
         for name, batch in (each for each in empty_batches(model, plan) if each[0] in args.programs):

@@ -91,7 +91,7 @@ def run_load(chat: Any, count: int, seconds: int, options: dict[str, Any], *, fr
     from omnijax.errors import OverloadedError
 
     maker, rng, frame, before = chat.conversations, np.random.default_rng(0), camera_frame(), chat.engine.load()
-    samples, conversations = rng.uniform(-0.1, 0.1, maker.prompts.unit_samples).astype(np.float32), []
+    samples, conversations = rng.uniform(-0.1, 0.1, maker.prompts.unit_samples).astype(np.float32), list[Any]()
     answers, answered = list[tuple[int, Any, float]](), threading.Semaphore(0)
 
     def take(number: int, unit: Any) -> None:

@@ -36,7 +36,7 @@ def hear_batches(step: Hear, plan: DuplexPlan, facts: Facts, least: int = 0) -> 
 def think_batch(step: Think, plan: DuplexPlan, facts: Facts, least: int = 0) -> ThinkBatch:
     """Returns a step of the thinker, with at least `least` rows."""
     rows = bucket_for(max(sum(len(span.read.ids) for span in step.spans), least), plan.rows)
-    size, samplings, choices = min(rows, plan.segments), [], []
+    size, samplings, choices = min(rows, plan.segments), list[tuple](), list[tuple]()
     for call, _, _, work, draw, forced in step.spans:
         if not work:
             samplings.append(_NO_SAMPLING)
@@ -45,7 +45,7 @@ def think_batch(step: Think, plan: DuplexPlan, facts: Facts, least: int = 0) -> 
         options = work.options
         drawing = options.temperature, options.top_k, options.top_p, options.repetition_penalty
         samplings.append(_sampling(drawing, options, work.index, draw))
-        rules: Any = options.character_cap, options.length_penalty
+        rules = options.character_cap, options.length_penalty
         choices.append((draw, forced, call.in_turn, work.index == 0, call.first_output(work), *rules))
     segments = [(span.call.slot, span.read.position, len(span.read.ids)) for span in step.spans]
     return ThinkBatch(

@@ -105,6 +105,7 @@ class Scheduler:
     def __init__(self, plan: DuplexPlan, facts: Facts, vocoders: Vocoders | None) -> None:
         self._plan, self._facts, self._vocoders = plan, facts, vocoders
         self.pages, self.talker_pages = ThinkerPages(plan), TalkerPages(plan)
+        self._usual_unit = most_unit_rows(facts) + facts.picture_rows  # for which a claim leaves room
         self._free_slots = list(range(plan.slots))[::-1]
         self.calls: list[Call] = []
         self.events: collections.deque[tuple[Call, Any]] = collections.deque()
@@ -129,7 +130,7 @@ class Scheduler:
         """Admits a conversation, or raises."""
         context, options, plan = call.context, call.options, self._plan
         most = min(plan.context_pages, plan.pages - plan.lent_pages) * PAGE_ROWS
-        mode, unit = options.sliding_window_mode, most_unit_rows(self._facts) + self._facts.picture_rows
+        mode, unit = options.sliding_window_mode, self._usual_unit
         rows = min(context.usual_rows(), most) if mode == "off" else context.usual_rows()
         if rows > most:
             param = "basic_window_high_tokens" if mode == "basic" else "context_max_units"
@@ -261,7 +262,7 @@ class Scheduler:
         for call in calls:
             rows = self._rows_after(call)
             if call.options.sliding_window_mode == "context":  # Frames make its units longer, if there is room.
-                self.pages.claim(call.holding, rows)
+                self.pages.claim(call.holding, min(rows + self._usual_unit, self._plan.context_pages * PAGE_ROWS))
             if self.pages.can_lend(call.holding, rows):
                 self.pages.lend(call.holding, rows)
                 work = call.work = call.waiting.popleft()
@@ -337,7 +338,7 @@ class Scheduler:
         work.tokens.append(token)
         if token not in controls.terminators:
             return
-        call.end_thinking(work, call.holding.claimed_rows)
+        call.end_thinking(work, call.holding.claimed_rows - self._usual_unit)
         work.phase, call.chores_due = Phase.TALKING, work.due + _CHORES_S
         if not call.context.chores:
             self.pages.give_back(call.holding)

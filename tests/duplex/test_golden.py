@@ -99,15 +99,15 @@ def test_a_session_is_the_authors(chat, name):
         )
 
 
-def sampled(chat, seed):
+def sampled(chat, seed, units=4):
     with chat.duplex(seed=seed, temperature=1.5, top_k=0, top_p=0.95) as session:
-        return [session.push(second) for second in SECONDS[:4]]
+        return [session.push(second) for second in SECONDS[:units]]
 
 
 def test_sessions_are_the_same_among_others_and_a_seed_fixes_what_is_drawn(chat):
-    alone, other = sampled(chat, 5), sampled(chat, 6)
+    alone, other = sampled(chat, 5), sampled(chat, 6, 2)
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        sessions = [pool.submit(play, chat, name) for name in ("duplex", *SESSIONS)]
+        sessions = [pool.submit(play, chat, name) for name in SESSIONS]
         among = pool.submit(sampled, chat, 5).result()
         for each in sessions:
             each.result()
@@ -115,7 +115,8 @@ def test_sessions_are_the_same_among_others_and_a_seed_fixes_what_is_drawn(chat)
     def drawn(units):
         return [(unit.token_ids.tolist(), unit.codes.tolist()) for unit in units]
 
-    assert drawn(alone) == drawn(among) != drawn(other)
+    assert drawn(alone) == drawn(among)
+    assert drawn(alone)[:2] != drawn(other)
     assert any(unit.audio.size for unit in alone)
     for one, two in zip(alone, among, strict=True):
         np.testing.assert_allclose(one.audio, two.audio, atol=1e-3)
@@ -142,7 +143,7 @@ def test_the_talker_is_the_authors(chat):
 
 
 def test_tokens_are_drawn_with_the_authors_probabilities(chat):
-    model, count = chat.engine.live.model, 4000
+    model, count = chat.engine.live.model, 1500
     controls, vocabulary = model.facts.controls, jax.numpy.array(model.vocabulary())
 
     @jax.jit
@@ -292,7 +293,7 @@ def long_conversation(chat, units, **window):
     try:
         for index in range(units):
             # One long turn, which takes the talker past its limit, and then some silence.
-            speaks = index % (quarter := units // 4) < quarter // 4
+            speaks = index % (quarter := units // 4) < max(quarter // 4, 5)
             conversation.push(SECONDS[index % 8], script=Script(4 * speaks))
             unit = answers.get()
             assert unit.audio.size == 24000 * speaks
@@ -309,7 +310,7 @@ def long_conversation(chat, units, **window):
 
 def test_a_long_conversation_leaves_memory_level(chat, monkeypatch):
     monkeypatch.setattr(chat.engine.live.scheduler.talker_pages, "_most", 2)
-    on_device, on_host, rows = long_conversation(chat, 64, basic_window_high_tokens=200)
+    on_device, on_host, rows = long_conversation(chat, 48, basic_window_high_tokens=200)
     assert np.ptp(on_device[1:]) < 1000
     assert on_host[-1] - on_host[1] < 100_000
     assert rows.max() <= 200

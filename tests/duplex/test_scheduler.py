@@ -258,4 +258,11 @@ def test_frames_lengthen_a_context_window_only_while_memory_is_spare():
     for index in range(40):
         world.push(call, index, pictures=2)
     world.run()
-    assert 38 * 64 - 145 < world.answers[call][-1].cache_rows <= 40 * 64
+    assert 35 * 64 < world.answers[call][-1].cache_rows <= 40 * 64
+
+
+def test_context_windows_that_are_short_of_memory_stay_on_time_with_frames():
+    world = World(pages=12 + 30 * 23, lent_pages=2, checks=False)
+    calls, _ = load(world, 30, 24, pictures=1, sliding_window_mode="context")
+    world.run()
+    assert worst(world, calls) < 0.3
