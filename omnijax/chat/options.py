@@ -1,14 +1,12 @@
 """Defines and checks the options of a reply, which are the same in Python, on the command line and over HTTP."""
 
 import dataclasses
-import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from omnijax.options import checked_by, is_text
+from omnijax.options import FLAG, Rule, checked_by, integer_rule, is_text, number_rule
 
 MAX_STOPS, MAX_STOP_CHARS, MAX_SLICES = 16, 200, 36
 
@@ -57,22 +55,7 @@ class ChatOptions:
         return own | {"seed": self.seed, "stop_temperature": 0}
 
 
-_Rule = tuple[Callable[[Any], bool], str]
-
-
-def _number(least: float, most: float) -> _Rule:
-    def accepts(x: Any) -> bool:
-        return isinstance(x, numbers.Real) and not isinstance(x, bool) and not x < least and x <= most
-
-    return accepts, f"a number from {least:g} to {most:g}"
-
-
-def _integer(least: int, most: float = math.inf, wanted: str = "") -> _Rule:
-    accepts = _number(least, most)[0]
-    return (lambda x: isinstance(x, numbers.Integral) and accepts(x)), wanted or f"a whole number, {least} or more"
-
-
-def _few(accepts: Callable[[Any], bool], wanted: str) -> _Rule:
+def _few(accepts: Callable[[Any], bool], wanted: str) -> Rule:
     def accepts_all(x: Any) -> bool:
         return isinstance(x, list | tuple) and len(x) <= MAX_STOPS and all(map(accepts, x))
 
@@ -84,26 +67,25 @@ def _is_noise(x: Any) -> bool:
     return array.ndim == 2 and array.dtype.kind == "f" and bool(np.isfinite(array).all())
 
 
-_FLAG: _Rule = (lambda x: isinstance(x, bool), "True or False")
 _DRAWING = {
-    "temperature": _number(0, 1000),
-    "top_k": _integer(-1, wanted="a whole number (0 or -1 keeps every token)"),
-    "top_p": _number(0, 1),
-    "repetition_penalty": _number(0.001, 1000),
+    "temperature": number_rule(0, 1000),
+    "top_k": integer_rule(-1, wanted="a whole number (0 or -1 keeps every token)"),
+    "top_p": number_rule(0, 1),
+    "repetition_penalty": number_rule(0.001, 1000),
 }
-_RULES: dict[str, _Rule] = {
-    **dict.fromkeys(("speak", "greedy", "use_audio_in_video", "speech_system", "allow_special_tokens"), _FLAG),
-    **dict.fromkeys(("max_tokens", "max_codes"), _integer(1)),
-    **dict.fromkeys(("min_pixels", "max_pixels"), _integer(1, 2**31, "a whole number from 1 to 2 ** 31")),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty"), _number(-2, 2)),
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("speak", "greedy", "use_audio_in_video", "speech_system", "allow_special_tokens"), FLAG),
+    **dict.fromkeys(("max_tokens", "max_codes"), integer_rule(1)),
+    **dict.fromkeys(("min_pixels", "max_pixels"), integer_rule(1, 2**31, "a whole number from 1 to 2 ** 31")),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), number_rule(-2, 2)),
     **_DRAWING,
     **{f"talker_{name}": rule for name, rule in _DRAWING.items()},
     "voice": (is_text, "a name"),
-    "seed": _integer(-(2**63), 2**64 - 1, "a 64-bit integer"),
-    "max_slices": _integer(1, MAX_SLICES, f"a whole number from 1 to {MAX_SLICES}"),
-    "min_tokens": _integer(0),
+    "seed": integer_rule(-(2**63), 2**64 - 1, "a 64-bit integer"),
+    "max_slices": integer_rule(1, MAX_SLICES, f"a whole number from 1 to {MAX_SLICES}"),
+    "min_tokens": integer_rule(0),
     "stop": _few(lambda x: is_text(x) and 0 < len(x) <= MAX_STOP_CHARS, f"texts of 1 to {MAX_STOP_CHARS} characters"),
-    "stop_token_ids": _few(_integer(0)[0], "token ids"),
+    "stop_token_ids": _few(integer_rule(0)[0], "token ids"),
     "noise": (_is_noise, "an array of finite floats [frames, mel bins]"),
-    "fps": _number(0.01, 60),
+    "fps": number_rule(0.01, 60),
 }

@@ -1,13 +1,13 @@
 """The golden MiniCPM-o in full duplex: the authors' results, alone and among other conversations."""
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import gc
 import itertools
 import queue
 import socket
 import threading
+import time
 import tracemalloc
 import types
 
@@ -21,6 +21,7 @@ from omnijax.api.chat_loading import remote_chat
 from omnijax.duplex import batches, choosing, pace
 from omnijax.duplex.call import Call, Work
 from omnijax.duplex.conversation import MAX_WAITING_UNITS
+from omnijax.duplex.device import empty_batches
 from omnijax.duplex.loop import DuplexLoop
 from omnijax.duplex.messages import Opening, Push, Rows, Script
 from omnijax.duplex.options import DuplexOptions
@@ -78,6 +79,16 @@ def settle(chat):
             thread.join()
 
 
+def finish_chores(chat):
+    """Waits until the engine has queued all of its windows' work, during which the state changes hands."""
+    live = chat.engine.live
+    while any(call.context.chores for call in live.scheduler.calls):
+        time.sleep(0.001)
+    round_at = live._round_at
+    while live._round_at == round_at:
+        time.sleep(0.005)
+
+
 @pytest.mark.parametrize("name", SESSIONS)
 def test_a_session_is_the_authors(chat, name):
     case, live, hidden = CASES[name], chat.engine.live, []
@@ -86,10 +97,8 @@ def test_a_session_is_the_authors(chat, name):
         want, (call,) = case["units"][unit.index], live.scheduler.calls
         if unit.index >= case["settings"].get("force_listen_count", 0) and not want.get("force_listen"):
             first, count = (2 * call.slot + unit.index % 2) * 20, min(len(want["tokens"]) - 1, 19)
-            while True:  # A chore may take the array over meanwhile.
-                with contextlib.suppress(RuntimeError):
-                    return hidden.append(np.array(live.device.state["outputs"])[first : first + count])
-        return None
+            finish_chores(chat)
+            hidden.append(np.array(live.device.state["outputs"])[first : first + count])
 
     play(chat, name, keep_outputs)
     np.testing.assert_allclose(np.concatenate(hidden), EXPECTED[f"{name}.hidden"], **CLOSE)
@@ -140,6 +149,21 @@ def test_the_talker_is_the_authors(chat):
     recent = np.array([CASES["talker"]["units"][1]["codes"][4:20]])
     scores = choosing.code_scores(EXPECTED["talker.unit1.scores20"][None], recent, np.array([1.05]), np.array([False]))
     np.testing.assert_allclose(jax.nn.softmax(scores[0] / 0.8), EXPECTED["talker.unit1.probs20"], atol=1e-7, rtol=1e-4)
+
+
+def test_an_empty_step_leaves_the_state_as_it_is_and_where_it_is_as_a_graph_needs(chat):
+    settle(chat)
+    live = chat.engine.live
+
+    def state():
+        leaves = jax.block_until_ready(jax.tree.leaves(live.device.state))
+        return [(x.unsafe_buffer_pointer(), int(x.view(np.uint32).sum())) for x in leaves]
+
+    live.device.launch(*list(empty_batches(live.model, live.plan))[-1])  # An upload clears what no later step reads.
+    before = state()
+    for name, batch in empty_batches(live.model, live.plan):
+        np.testing.assert_array_equal(*(np.array(live.device.launch(name, batch)) for _ in range(2)))
+    assert state() == before
 
 
 def test_tokens_are_drawn_with_the_authors_probabilities(chat):
@@ -299,6 +323,7 @@ def long_conversation(chat, units, **window):
             assert unit.audio.size == 24000 * speaks
             assert np.isfinite(unit.audio).all()
             if (index + 1) % quarter == 0:
+                finish_chores(chat)
                 gc.collect()
                 on_device = sum(array.nbytes for array in jax.live_arrays())
                 marks.append((on_device, tracemalloc.get_traced_memory()[0], unit.context_tokens))
