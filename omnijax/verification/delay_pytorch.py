@@ -1,28 +1,17 @@
 """Runs a Delay talker in PyTorch: through its own code, or transformers' Qwen3."""
 
 import contextlib
-import functools
 import io
-from typing import Any
 
 import numpy as np
 import torch
 
 from omnijax.verification import pytorch
-from omnijax.verification.talkers import Case, Scores, TheirTalker
+from omnijax.verification.talkers import Case, Scores
 
 
-class TheirDelay(TheirTalker):
+class TheirDelay(pytorch.TheirMoss):
     """Runs a checkpoint with the interface of MOSS-TTS, which its variants share."""
-
-    stock = pytorch.QWEN3
-
-    @functools.cached_property
-    def _own(self) -> Any:
-        return pytorch.own_model(self.folder)
-
-    def prompt_rows(self, case: Case) -> np.ndarray:
-        return pytorch.moss_prompt_rows(pytorch.moss_processor(self.folder, self.codec_folder), case)
 
     def states(self, rows: np.ndarray) -> list[np.ndarray]:
         if self.folder:

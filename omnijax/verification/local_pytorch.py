@@ -1,29 +1,19 @@
 """Runs the Local talker in PyTorch: through its own code, or its backbone alone through transformers' Qwen3."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
 
 from omnijax.verification import pytorch
 from omnijax.verification.checks import peak_error
-from omnijax.verification.talkers import Case, Scores, TheirTalker
+from omnijax.verification.talkers import Case, Scores
 
 _DEPTH, _STOP = "depth block and logits", "stop logits"
 
 
-class TheirLocal(TheirTalker):
+class TheirLocal(pytorch.TheirMoss):
     """Runs a checkpoint with the interface of MOSS-TTS-Local-Transformer-v1.5."""
-
-    stock = pytorch.QWEN3
-
-    @functools.cached_property
-    def _own(self) -> Any:
-        return pytorch.own_model(self.folder)
-
-    def prompt_rows(self, case: Case) -> np.ndarray:
-        return pytorch.moss_prompt_rows(pytorch.moss_processor(self.folder, self.codec_folder), case)
 
     def states(self, rows: np.ndarray) -> list[np.ndarray]:
         if self.folder:

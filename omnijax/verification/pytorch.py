@@ -1,6 +1,7 @@
 """Holds what the PyTorch sides of the talkers share, and those of the codecs. All run on the CPU in float32."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from transformers.initialization import no_init_weights
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
 from omnijax.errors import CheckpointError
-from omnijax.verification.talkers import Case
+from omnijax.verification.talkers import Case, TheirTalker
 
 logger = logging.getLogger(__name__)
 transformers.logging.set_verbosity_error()
@@ -59,21 +60,27 @@ def processor_class(folder: Path) -> Any:
     raise CheckpointError("no auto_map names an AutoProcessor")
 
 
-def moss_processor(folder: Path, codec: Path | None) -> Any:
-    """Loads the processor of a Local or Delay checkpoint."""
-    # It loads a codec too, and takes a relative name from the working directory.
-    with contextlib.chdir(folder):
-        other_codec = {"codec_path": str(codec)} if codec else {}
-        return processor_class(folder).from_pretrained(str(folder), trust_remote_code=True, **other_codec)
+class TheirMoss(TheirTalker):
+    """Runs what Local and Delay share: a Qwen3 backbone, and a processor that takes a message of fields."""
 
+    stock = QWEN3
 
-def moss_prompt_rows(processor: Any, case: Case) -> np.ndarray:
-    """Returns the rows that a Local or Delay processor makes of a request."""
-    names = {"instructions": "instruction", "duration_frames": "tokens"}
-    fields: dict[str, Any] = {names.get(name, name): value for name, value in case.options.items()}
-    fields |= {"reference": [*map(ids, case.references)]} if case.references else {}
-    batch = processor([[processor.build_user_message(text=case.text, **fields)]], mode="generation")
-    return batch["input_ids"][0][batch["attention_mask"][0].bool()].numpy()
+    @functools.cached_property
+    def _own(self) -> Any:
+        return own_model(self.folder)
+
+    def _processor(self) -> Any:
+        # It loads a codec too, and takes a relative name from the working directory.
+        with contextlib.chdir(self.folder):
+            other_codec = {"codec_path": str(self.codec_folder)} if self.codec_folder else {}
+            return processor_class(self.folder).from_pretrained(str(self.folder), trust_remote_code=True, **other_codec)
+
+    def prompt_rows(self, case: Case) -> np.ndarray:
+        names, processor = {"instructions": "instruction", "duration_frames": "tokens"}, self._processor()
+        fields: dict[str, Any] = {names.get(name, name): value for name, value in case.options.items()}
+        fields |= {"reference": [*map(ids, case.references)]} if case.references else {}
+        batch = processor([[processor.build_user_message(text=case.text, **fields)]], mode="generation")
+        return batch["input_ids"][0][batch["attention_mask"][0].bool()].numpy()
 
 
 def own_model(folder: Path, kind: Any = None) -> Any:
