@@ -29,6 +29,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 SLOWEST_FILES = {"test_word_error.py", "test_soak.py", "test_train.py", "test_verify.py", "test_replicas.py"}
+SLOWEST_FILES |= {"test_ring.py", "test_paged.py", "test_moss_codec.py"}
 
 
 def pytest_collection_modifyitems(items):
