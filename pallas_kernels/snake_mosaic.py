@@ -26,7 +26,7 @@ _LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((1, _COLUMNS), (64,), (2,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
 # From jax 0.12 on, a kernel's inputs may only be handed to code that says it does not write them.
-_READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 _HALF = 3  # steps of the fast signal that are made on each side of a run
 
 
@@ -102,7 +102,7 @@ def _gather(ref: Ref, starts: jax.Array) -> jax.Array:
 
     result = plgpu.ShapeDtypeStruct(starts.shape, ref.dtype, _LAYOUT)
 
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, _LAYOUT), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), _LAYOUT), return_type=result)
     def gather(_: Any, memory: Any, starts: Any) -> Any:
         pair = ir.VectorType.get((2,), memory.type.element_type)
         load = np.frompyfunc(lambda at: vector.load(pair, memory, [_index(at)], alignment=2 * ref.dtype.itemsize), 1, 1)

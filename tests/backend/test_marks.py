@@ -84,3 +84,9 @@ def test_a_structure_of_another_size_is_reported_and_fails_no_run(part, size):
     structure.struct_size = size
     assert handler(ctypes.addressof(call.frame)) is None
     assert f"has {size} bytes" in str(errors[0])
+
+
+def test_a_mark_inside_a_fusion_is_an_obstacle():
+    mark = f'  %mark = u8[8] custom-call(%x), custom_call_target="{marks._MARK}"'
+    assert marks.obstacle(f"ENTRY %main {{\n{mark}\n}}\n") is None
+    assert "fused" in marks.obstacle(f"%fused {{\n{mark}\n}}\n\nENTRY %main {{\n  %y = u8[8] fusion(%x)\n}}\n")

@@ -62,10 +62,12 @@ def observing(*, record: bool) -> Iterator[Observation]:
 
 
 def marked(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a function that calls `run` and then the mark. It compiles only if `register` has succeeded."""
+    """Returns a function that calls a step, `run`, and then the mark. It compiles only if `register` has succeeded."""
 
     def with_mark(*arguments: Any) -> Any:
-        results = run(*arguments)
+        state, output = run(*arguments)
+        # Without the barrier XLA may give the mark a view of an output that is a slice, and copy that out afterwards.
+        results = state, jax.lax.optimization_barrier(output)
         # Its own result is never read. It lives beside all the others, so XLA must put it in temporary memory.
         unread = jax.ShapeDtypeStruct((_RESULT_BYTES,), jnp.uint8)
         jax.ffi.ffi_call(_MARK, unread, has_side_effect=True)(*jax.tree.leaves(results))
@@ -82,7 +84,9 @@ def obstacle(text: str) -> str | None:
             return "the program has a branch or a loop that the device decides"
     if re.search(r"\]\{[\d,]*:[^{}]*S\([1-9]\d*\)", text):
         return "the program uses a second memory space, which has a temporary block of its own"
-    after_mark = text.partition(f'custom_call_target="{_MARK}"')[2].partition("\n}")[0]
+    after_mark, _, later = text.partition(f'custom_call_target="{_MARK}"')[2].partition("\n}")
+    if "\nENTRY " in later:
+        return "XLA has fused the mark with other work"
     for line in after_mark.splitlines()[1:]:
         if (found := re.search(r"(\S+) = .*? ([a-z-]+)\(", line)) and found[2] not in _NO_WORK:
             return f"XLA runs {found[1]} after the mark"
