@@ -1,6 +1,6 @@
 """Reads and writes converted folders: lossless, self-contained copies of a talker and its codec, with tensors in Orbax.
 
-docs/models.md describes the layout. Whatever version a release wrote, every later release must open.
+docs/checkpoints.md describes the layout. Whatever version a release wrote, every later release must open.
 """
 
 import concurrent.futures

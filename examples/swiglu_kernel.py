@@ -1,4 +1,4 @@
-"""Implements SiLU(gate) x linear as a whole operation for `pallas_kernels/`. docs/extending.md walks through it."""
+"""Implements SiLU(gate) x linear as a whole operation for `pallas_kernels/`. docs/kernels.md walks through it."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Sets the most that the server takes. docs/deployment.md lists these limits, and those that are beside their code."""
+"""Sets the most that the server takes. docs/security.md lists these limits, and those that are beside their code."""
 
 CONNECTIONS = 8192
 HEAD_BYTES = 32 << 10  # a request's first line and its headers

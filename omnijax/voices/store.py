@@ -1,6 +1,6 @@
 """Stores named voices on disk. Each keeps its original clip, so it works with any model.
 
-docs/api.md describes the format. Whatever version a release wrote, every later release must open.
+docs/voices.md describes the format. Whatever version a release wrote, every later release must open.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Tests the example kernel of docs/extending.md."""
+"""Tests the example kernel of docs/kernels.md."""
 
 import jax
 import jax.numpy as jnp
