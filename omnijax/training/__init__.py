@@ -1,1 +1,1 @@
-"""Prepares speech for a Local talker, and trains one. Only `data`, `step` and `loop` need the `train` extra."""
+"""Prepares speech for a talker, and trains it. Only `data`, `step` and `loop` need the `train` extra."""

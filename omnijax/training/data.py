@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import grain
+import jax
 import numpy as np
 
 from omnijax.errors import InputError
 from omnijax.speech.prompt import PromptBuilder, Utterance
 from omnijax.training.base import Base
+from omnijax.training.codec_stamp import CodecCheck
 from omnijax.training.loss import IGNORED, Batch
 from omnijax.training.manifest import read_manifest
 from omnijax.training.records import Record, RecordParser
@@ -41,9 +43,12 @@ def read_examples(path: Path, base: Base, sequence_rows: int | None) -> list[Exa
     parser, most_rows = RecordParser(talker, prompts), min(sequence_rows or talker.max_rows, talker.max_rows)
     limit = f"--sequence-rows is {most_rows}" if most_rows == sequence_rows else f"the model holds {most_rows}"
     examples, faults, characters = [], 0, set[str]()
+    check_codec = CodecCheck(base)
     for entry in read_manifest(path):
         try:
             example = _example(record := parser.parse(entry), prompts)
+            if jax.process_count() == 1:  # In a cluster, Orbax cannot open a converted codec.
+                check_codec(entry.fields())
             if example.length > most_rows:
                 raise InputError(f"it takes {example.length} rows, and {limit}")
             examples.append(example)

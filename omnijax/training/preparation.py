@@ -6,6 +6,7 @@ the codec. So a run can be killed at any time, and a later one encodes only what
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -24,6 +25,7 @@ from omnijax.models.interfaces import CodecFormat
 from omnijax.text.files import tidied
 from omnijax.training.base import fingerprint, open_base
 from omnijax.training.clip_cache import ClipCache, open_cache
+from omnijax.training.codec_stamp import CODEC_KEY, CodecCheck, stamp_of
 from omnijax.training.encoding import encode_all
 from omnijax.training.manifest import Entry, read_manifest
 from omnijax.training.records import (
@@ -82,10 +84,13 @@ def prepare(
     entries = [_as_prepared(entry, encode_again) for entry in entries]
 
     good: list[tuple[Entry, Record]] = []
-    parser = RecordParser(talker, prompts)
+    parser, check_codec = RecordParser(talker, prompts), CodecCheck(dataclasses.replace(base, codec=codec_files))
     for entry in entries:
         with _logging_faults(entry):
-            good.append((entry, parser.parse(entry).with_sounds(functools.partial(_located, folder=entry.folder))))
+            record = parser.parse(entry)
+            if not all(isinstance(sound, str) for sound in record.sounds):
+                check_codec(entry.fields())
+            good.append((entry, record.with_sounds(functools.partial(_located, folder=entry.folder))))
     paths = list(dict.fromkeys(Path(sound) for _, record in good for sound in record.sounds if isinstance(sound, str)))
 
     with open_cache(output) as cache:
@@ -100,14 +105,15 @@ def prepare(
                 encoded += 1
                 progress(len(paths) - len(new) + encoded + len(clips.faults), len(paths))
 
-        lengths = []
+        lengths, stamp = [], {CODEC_KEY: stamp_of(codec_files)}
 
         def lines() -> Iterator[bytes]:
             for entry, record in good:
                 with _logging_faults(entry):
                     coded = record.with_sounds(lambda sound: clips.codes(sound)[:, : talker.num_codebooks])
                     lengths.append(sum(len(turn.speech) for turn in coded.turns))
-                    yield prepared_line(entry.fields(), coded)
+                    has_clips = any(isinstance(sound, str) for sound in record.sounds)  # Given codes may be anyone's.
+                    yield prepared_line({**entry.fields(), **(stamp if has_clips else {})}, coded)
             if not lengths:
                 raise InputError(f"none of the {len(entries)} records of {manifest} can be used")
 

@@ -58,7 +58,8 @@ def test_each_turn_of_a_conversation_gets_the_codes_of_its_clip_as_it_is(talkers
     a, b, c = (codes_of(prepare_reference(*decode_clip(x), 48000, 2, level=False)).tolist() for x in clips.values())
     turns = [turns[0] | {"text": "Hello.", "audio_codes": a}, turns[1] | {"audio_codes": b}]
     wanted = {"omnijax_version": 1, "id": 7, "ref_wav": "c.wav", "conversations": turns, "ref_audio_codes": c}
-    assert json.loads((tmp_path / "out.jsonl").read_text()) == wanted
+    line = json.loads((tmp_path / "out.jsonl").read_text())
+    assert set(line.pop("omnijax_codec")) == {"name", "digest"} and line == wanted
 
 
 def test_a_table_of_sound_effects_needs_no_text(talkers, tmp_path, caplog):

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 import omnijax
 from omnijax.families.sources import open_source
 from omnijax.training.base import open_base
+from omnijax.training.data import read_examples
 from omnijax.training.loop import train
 from omnijax.training.run_folder import RunFolder
 from omnijax.training.step import Steps
@@ -71,3 +72,8 @@ def test_version_1_of_the_digests_still_finds_damage(monkeypatch):
     damaged = flip_largest_file(checkpoint)
     with pytest.raises(omnijax.CheckpointError, match=f"{damaged} is damaged"):
         folder.talker()
+
+
+def test_a_stored_stamp_still_matches_its_codec(golden, caplog):
+    assert read_examples(DATA / "codec-stamp-v1.jsonl", open_base(str(golden / "talker")), None)
+    assert "cannot be compared" not in caplog.text

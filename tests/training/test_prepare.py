@@ -1,11 +1,15 @@
 """`omnijax prepare`."""
 
 import json
+import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import omnijax
 from omnijax.audio.reading import decode_clip, prepare_reference
+from omnijax.training.base import open_base
+from omnijax.training.data import read_examples
 from omnijax.training.preparation import prepare
 from tests.helpers import noise, run_cli, wav_bytes
 
@@ -96,3 +100,21 @@ def test_codes_of_another_codec_can_be_made_anew_from_their_clips(tiny, manifest
     assert "another codec's; `omnijax prepare --encode-again`" in caplog.text
     assert prepare(manifest, output, str(tiny), encode_again=True).encoded_clips == 1
     assert [len(frame) for frame in written(output)[0]["audio_codes"]] == [3, 3, 3]
+
+
+def test_codes_of_the_same_shape_from_another_codec_are_refused(tiny, manifest, tmp_path, caplog):
+    moved, other = (shutil.copytree(tiny.parent / "codec", tmp_path / name) for name in ("moved", "other"))
+    for file in other.glob("*.safetensors"):
+        save_file({name: -x if "codebook" in name else x for name, x in load_file(file).items()}, file)
+    manifest.write_text(json.dumps({"audio": str(tmp_path / "clips/0.wav"), "text": "Hi."}))
+    prepare(manifest, theirs := tmp_path / "theirs.jsonl", str(tiny), codec=str(other))
+    assert read_examples(theirs, open_base(str(tiny), str(other)), None)
+
+    with pytest.raises(omnijax.InputError, match="1 of the records"):
+        read_examples(theirs, open_base(str(tiny)), None)
+    with pytest.raises(omnijax.InputError, match="none of the 1 records"):
+        prepare(theirs, tmp_path / "out.jsonl", str(tiny))
+    assert caplog.text.count(f"made by the codec '{other}'") == 2
+
+    prepare(theirs, tmp_path / "out.jsonl", str(tiny), encode_again=True)
+    assert read_examples(tmp_path / "out.jsonl", open_base(str(tiny), str(moved)), None)
