@@ -28,6 +28,7 @@ class Phase(enum.Enum):
     THINKING = enum.auto()
     TALKING = enum.auto()
     SOUNDING = enum.auto()
+    READY = enum.auto()
 
 
 @dataclasses.dataclass(eq=False)

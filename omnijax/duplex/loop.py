@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import logging
+import math
 import queue
 import threading
 import time
@@ -48,6 +49,7 @@ class DuplexLoop(LiveChain):
         self._queued: collections.deque[tuple[Step, Result]] = collections.deque()
         self._sounding: Sounding | None = None
         self._looping = self._stopping = self._device_lost = False
+        self._release_at = math.inf  # of the next sound that the scheduler holds back
         self._round_at, self._poll_s = 0.0, _GPU_POLL_S if runtime.on_gpu() else _CPU_POLL_S
 
     @functools.cached_property
@@ -76,7 +78,7 @@ class DuplexLoop(LiveChain):
             max_conversations=scheduler.capacity(time.monotonic()),
             speaking=sum(call.turn is not None for call in scheduler.calls[:]),
             units=scheduler.units,
-            late_units=scheduler.late_units,
+            late_units=scheduler.delays.late_units,
             deferred_turns=scheduler.deferred_turns,
         )
 
@@ -139,6 +141,7 @@ class DuplexLoop(LiveChain):
                 for _ in range(self._inbox.qsize()):
                     self._act(*self._inbox.get())
                 self._read_results()
+                self._release_at = self.scheduler.release_sounds(time.monotonic())
                 self._queue_steps()
             except Exception as error:
                 self._recover(error)
@@ -163,7 +166,7 @@ class DuplexLoop(LiveChain):
                 time.sleep(self._poll_s)
         else:
             with contextlib.suppress(queue.Empty):
-                self._act(*self._inbox.get(timeout=_IDLE_POLL_S))
+                self._act(*self._inbox.get(timeout=min(_IDLE_POLL_S, max(self._release_at - time.monotonic(), 0))))
 
     def _step_is_ready(self) -> bool:
         return bool(self._queued) and self._queued[0][1].is_ready()

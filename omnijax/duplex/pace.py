@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from omnijax.duplex.delays import LATE_S
 from omnijax.duplex.messages import Opening, Push, Rows, Script
 from omnijax.duplex.model import DuplexModel
 from omnijax.duplex.options import DuplexOptions
 from omnijax.duplex.plan import DuplexPlan
-from omnijax.duplex.scheduler import LATE_S
 from omnijax.engine.client import Line
 from omnijax.engine.request import Failed
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from omnijax.duplex.call import Call, Phase, Work
 from omnijax.duplex.context import DRAWN, Move, Read, most_unit_rows
+from omnijax.duplex.delays import Delays
 from omnijax.duplex.memory import TalkerPages, ThinkerPages
 from omnijax.duplex.messages import Answer, Opened
 from omnijax.duplex.model import Facts, Sounds, Vocoders
@@ -23,18 +24,10 @@ from omnijax.engine.request import Failed
 from omnijax.errors import ContextError, OverloadedError
 from omnijax.pallas_kernels import PAGE_ROWS
 
-LATE_S = 0.5
-
 _HEAD_START_S = 0.15
 _CHORES_S = 0.3  # A window's chores fall due this long after the unit that caused them.
 _CHEAP_ROWS = 256  # What can wait fills a step up to this size, below which reading the weights takes most of its time.
 _STALLED_S = 3  # A conversation that has sent nothing for so long gives up its turn to one that needs it.
-_SLOW_S, _SLOW_SHARE, _WATCHED_S, _WATCHED_UNITS = (
-    0.35,
-    0.1,
-    5,
-    100,
-)  # No conversation is admitted while units are slow.
 _MASKED_AFTER_A_UNIT = 5  # A last unit that goes on may not end within so many codes of a whole unit.
 _NO_SOUND = np.zeros(0, np.float32)
 _DRAWN = np.array([DRAWN])
@@ -110,21 +103,20 @@ class Scheduler:
         self.calls: list[Call] = []
         self.events: collections.deque[tuple[Call, Any]] = collections.deque()
         self.paced: int | None = None  # how many conversations the device has been timed to carry
-        self.units = self.late_units = self.deferred_turns = 0
-        self._delays: collections.deque[tuple[float, float]] = collections.deque(maxlen=_WATCHED_UNITS)
-        self._slow_until = -math.inf
+        self.units = self.deferred_turns = 0
+        self.delays = Delays()
+        self._held: dict[Call, tuple[float, Work, np.ndarray]] = {}  # turns' first sounds, and when each may leave
 
     def start_pacing(self, capacity: int) -> None:
         """From now on admits at most that many conversations, and none while units are slow. The counts start again."""
-        self.paced, self._slow_until = capacity, -math.inf
-        self.units = self.late_units = self.deferred_turns = 0
-        self._delays.clear()
+        self.paced, self.delays = capacity, Delays()
+        self.units = self.deferred_turns = 0
 
     def capacity(self, now: float) -> int:
         """Returns how many conversations may be open. Memory may still be short for one with a long window."""
         if self.paced is None:
             return self._plan.slots
-        return min(self._plan.slots, self.paced, max(len(self.calls), 1) if now < self._slow_until else self.paced)
+        return min(self._plan.slots, self.paced, max(len(self.calls), 1) if self.delays.is_slow(now) else self.paced)
 
     def open(self, call: Call, now: float) -> None:
         """Admits a conversation, or raises."""
@@ -165,6 +157,7 @@ class Scheduler:
             return
         call.has_ended, call.work = True, None
         call.waiting.clear()
+        self._held.pop(call, None)
         self.events.append((call, Failed(error)))
         if call.slot >= 0:
             self.calls.remove(call)
@@ -232,10 +225,23 @@ class Scheduler:
         return Sounding(units, self._vocoders.launch(turns)) if units and self._vocoders else None
 
     def on_sounds(self, sounding: Sounding, now: float) -> None:
-        """Answers the units whose sound has been made."""
+        """Answers the units whose sound has been made, but holds back the first of a turn if it is too early."""
         for (call, work), samples in zip(sounding.units, sounding.sounds.result(), strict=True):
-            if work is call.work:
+            if work is not call.work:
+                continue
+            self._note_ready(work, now)
+            leads = call.turn is not None and call.turn.units == 1 and not work.is_last
+            if leads and (leaves := work.arrived + self.delays.least_first_delay(len(self.calls), now)) > now:
+                self._held[call] = leaves, work, samples
+            else:
                 self._answer(call, work, samples, now)
+
+    def release_sounds(self, now: float) -> float:
+        """Answers the units whose sound has been held for long enough. Returns when the next will be, or infinity."""
+        for call, (leaves, work, samples) in list(self._held.items()):
+            if leaves <= now:
+                self._answer(call, work, samples, now)
+        return min((leaves for leaves, _, _ in self._held.values()), default=math.inf)
 
     def _has_vocoders_for(self, calls: list[Call]) -> bool:
         voices = [call.voice.digest for call in calls if call.voice and call.speaks]
@@ -379,7 +385,14 @@ class Scheduler:
         if not turn.vocoder:
             self._answer(call, work, _NO_SOUND, now)
 
+    def _note_ready(self, work: Work, now: float) -> None:
+        if work.phase is not Phase.READY and work.due == work.arrived:
+            self.delays.note(now - work.arrived, now)
+        work.phase = Phase.READY
+
     def _answer(self, call: Call, work: Work, samples: np.ndarray, now: float) -> None:
+        self._note_ready(work, now)
+        self._held.pop(call, None)
         call.work = None
         call.fix_due(now)
         if work.listens or work.is_last:
@@ -390,13 +403,3 @@ class Scheduler:
         answer = Answer(work.listens, work.is_last, work.tokens, work.spoken, codes, samples, work.input_rows, rows)
         self.events.append((call, answer))
         self.units += 1
-        if work.due == work.arrived:
-            self._note_delay(now - work.arrived, now)
-
-    def _note_delay(self, delay: float, now: float) -> None:
-        self.late_units += delay > LATE_S
-        self._delays.append((now, delay))
-        if delay > _SLOW_S:
-            slow = sum(at > now - _WATCHED_S and each > _SLOW_S for at, each in self._delays)
-            if slow >= _SLOW_SHARE * _WATCHED_UNITS:
-                self._slow_until = now + _WATCHED_S

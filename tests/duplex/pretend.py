@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import heapq
 import itertools
+import math
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class World:
         self.answers, self.delays = collections.defaultdict(list), collections.defaultdict(list)
         self.errors, self._sent, self._says = {}, collections.defaultdict(collections.deque), {}
         self._cache, self._talker_cache, self._token = {}, {}, {}
-        self._agenda, self._numbers = [], itertools.count()
+        self._agenda, self._numbers, self._release_at = [], itertools.count(), None
         self._queued, self._sounding, self._free_at = collections.deque(), None, 0.0
 
     def open(self, voice=b"one", **options):
@@ -129,6 +130,9 @@ class World:
 
     def _queue(self):
         scheduler = self.scheduler
+        if self._release_at != (release_at := scheduler.release_sounds(self.now)) < math.inf:
+            self._release_at = release_at
+            self.at(release_at, lambda: None)
         if not self._sounding and (sounding := scheduler.launch_sounds()):
             self._sounding = sounding
             self.at(self.now + 0.025 + 0.002 * len(sounding.units), self._sound)

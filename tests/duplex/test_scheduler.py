@@ -114,6 +114,43 @@ def test_conversations_on_their_own_clocks_share_steps_and_are_on_time(count, pi
     assert sum(talks) == sum(not each.listening for call in calls for each in world.answers[call]) > 1.25 * len(talks)
 
 
+def needed_buffer(world, calls):
+    """Returns how much later than its turn's first any sound came."""
+    needed = 0
+    for call in calls:
+        first = None
+        for answer, delay in zip(world.answers[call], world.delays[call], strict=True):
+            first = None if answer.listening else first or delay
+            needed = max(needed, delay - (first or delay))
+    return needed
+
+
+def test_a_busy_device_holds_a_turns_first_sound_so_that_the_later_ones_are_in_time(monkeypatch):
+    def run():
+        world = World(checks=False, rows=(64,))
+        calls, _ = load(world, 40, 10, pictures=1)
+        world.run()
+        return needed_buffer(world, calls), worst(world, calls)
+
+    held = run()
+    monkeypatch.setattr("omnijax.duplex.delays._BUSY_CALLS", 100)
+    at_once = run()
+    assert held[0] < 0.06 < at_once[0]
+    assert held[1] <= at_once[1]
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_sound_that_is_held_is_dropped_with_its_turn(closes):
+    world = World(checks=False)
+    call, *_ = [world.open() for _ in range(16)]
+    world.push(call, 1, SAYS)
+    scheduler = world.scheduler
+    world.at(1.15, lambda: scheduler.close(call, Exception()) if closes else scheduler.interrupt(call, world.now))
+    world.run()
+    assert [each.audio.size for each in world.answers[call]] == [0] * (not closes)
+    assert not world.vocoders.turns
+
+
 def test_a_flood_a_stall_a_long_prompt_and_a_vanishing_client_leave_the_others_on_time():
     world = World(checks=False, vocoders=20)
     flooder, staller, vanisher = world.open(), world.open(), world.open()
@@ -227,7 +264,7 @@ def test_no_conversation_is_admitted_past_the_pace_or_while_units_are_slow():
     world.at(start + 4, lambda: capacities.append(world.scheduler.capacity(world.now)))
     world.run()
     world.now += 6
-    assert (capacities, world.scheduler.late_units > 0) == ([39], True)
+    assert (capacities, world.scheduler.delays.late_units > 0) == ([39], True)
     world.open()
     with pytest.raises(OverloadedError):
         world.open()
