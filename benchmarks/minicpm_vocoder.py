@@ -19,11 +19,11 @@ from omnijax.backend import runtime
 from omnijax.backend.cuda.graphs import Graphs
 from omnijax.backend.program import Program, State, compile_all
 from omnijax.engine.plan import bucket_for, num_bytes
-from omnijax.families.minicpm_o.vocoder import CALL_CODES, Calls, Utterance, Vocoder, voice_buckets
-from omnijax.families.minicpm_o.vocoder_weights import PUBLISHED_VOCODER
-from omnijax.families.minicpm_o.voice import ITEM_SHAPE, Voice
-from omnijax.families.minicpm_o.voice_encoder import VoiceEncoder
-from omnijax.families.minicpm_o.voice_weights import PUBLISHED_VOICE_ENCODER
+from omnijax.families.minicpm_o.vocoder.model import CALL_CODES, Calls, Utterance, Vocoder, voice_buckets
+from omnijax.families.minicpm_o.vocoder.weights import PUBLISHED_VOCODER
+from omnijax.families.minicpm_o.voice.encoder import VoiceEncoder
+from omnijax.families.minicpm_o.voice.preparing import ITEM_SHAPE, Voice
+from omnijax.families.minicpm_o.voice.weights import PUBLISHED_VOICE_ENCODER
 from omnijax.families.random_models import RandomTable
 
 CASES = "step:1 step:2 step:4 step:8 prime:300 voice:192"

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from omnijax.errors import InputError
-from omnijax.training.text_files import find_clip, read_lines
+from omnijax.text.tables import read_lines
+from omnijax.training.clip_paths import find_clip
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from omnijax.errors import InputError
 from omnijax.text.languages import language_name
 from omnijax.text.tables import DELIMITERS, LINES_ABOVE_A_HEADER, Row, column_name, table_rows
-from omnijax.training.text_files import names_clip
+from omnijax.training.clip_paths import names_clip
 
 logger = logging.getLogger(__name__)
 

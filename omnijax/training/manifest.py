@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from omnijax.errors import InputError
 from omnijax.text.tables import LINES_ABOVE_A_HEADER, column_name, read_lines, table_rows
+from omnijax.training.clip_paths import CLIP_SUFFIXES
 from omnijax.training.columns import SYNONYMS, find_columns
-from omnijax.training.text_files import CLIP_SUFFIXES
 
 _TRANSCRIPT_SUFFIXES = (".txt", ".normalized.txt", ".lab")
 _MANIFEST_NAMES = ("metadata.jsonl", "metadata.csv")

@@ -25,6 +25,7 @@ from omnijax.models.interfaces import CodecFormat
 from omnijax.text.files import tidied
 from omnijax.training.base import fingerprint, open_base
 from omnijax.training.clip_cache import ClipCache, open_cache
+from omnijax.training.clip_paths import find_clip
 from omnijax.training.codec_stamp import CODEC_KEY, CodecCheck, stamp_of
 from omnijax.training.encoding import encode_all
 from omnijax.training.manifest import Entry, read_manifest
@@ -39,7 +40,6 @@ from omnijax.training.records import (
     prepared_line,
     without_codes,
 )
-from omnijax.training.text_files import find_clip
 
 logger = logging.getLogger(__name__)
 

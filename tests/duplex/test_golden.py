@@ -28,7 +28,7 @@ from omnijax.duplex.options import DuplexOptions
 from omnijax.duplex.scheduler import Talk, Talker
 from omnijax.duplex.turn import TalkerRow, Turn
 from omnijax.errors import EngineError, InputError, OverloadedError
-from omnijax.families.minicpm_o.vocoder_pool import PoolSizes, VocoderPool
+from omnijax.families.minicpm_o.vocoder.pool import PoolSizes, VocoderPool
 from omnijax.models.sampling import Sampling
 from omnijax.serving.workers.remote import EngineHost, RemoteEngine
 from tests.helpers import wav_bytes

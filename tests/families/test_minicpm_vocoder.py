@@ -15,12 +15,12 @@ from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.plan import WindowPlan
 from omnijax.engine.request import Chunk, Finished, Request
 from omnijax.errors import InputError
-from omnijax.families.minicpm_o.code_encoder import EncoderState, remembered
-from omnijax.families.minicpm_o.flow import find_places
-from omnijax.families.minicpm_o.vocoder import Sound, Utterance, Vocoder
-from omnijax.families.minicpm_o.vocoder_pool import Call, PoolSizes, Turn, VocoderPool
-from omnijax.families.minicpm_o.vocoder_stage import Opening, VocoderStage, WholeClips, vocoder_input
-from omnijax.families.minicpm_o.voice import Voice
+from omnijax.families.minicpm_o.vocoder.code_encoder import EncoderState, remembered
+from omnijax.families.minicpm_o.vocoder.flow import find_places
+from omnijax.families.minicpm_o.vocoder.model import Sound, Utterance, Vocoder
+from omnijax.families.minicpm_o.vocoder.pool import Call, PoolSizes, Turn, VocoderPool
+from omnijax.families.minicpm_o.vocoder.stage import Opening, VocoderStage, WholeClips, vocoder_input
+from omnijax.families.minicpm_o.voice.preparing import Voice
 from tests.minicpm_o import CASES, CLOSE, EXPECTED, load_model, write_checkpoint
 
 VOICE = Voice(*(EXPECTED[f"voice.{name}"] for name in ("codes", "mel", "speaker")))

@@ -19,12 +19,13 @@ from omnijax.engine.local import LocalEngine
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.plan import WholePlan
 from omnijax.errors import CheckpointError, InputError
-from omnijax.families.minicpm_o import vocoder_weights, voice_features
 from omnijax.families.minicpm_o.side_parts import side_parts
-from omnijax.families.minicpm_o.vocoder import Calls
-from omnijax.families.minicpm_o.voice import VOICE, VoiceCache, VoiceClip
-from omnijax.families.minicpm_o.voice_encoder import VoiceEncoder
-from omnijax.families.minicpm_o.voice_weights import PUBLISHED_VOICE_ENCODER
+from omnijax.families.minicpm_o.vocoder import weights as vocoder_weights
+from omnijax.families.minicpm_o.vocoder.model import Calls
+from omnijax.families.minicpm_o.voice import features as voice_features
+from omnijax.families.minicpm_o.voice.encoder import VoiceEncoder
+from omnijax.families.minicpm_o.voice.preparing import VOICE, VoiceCache, VoiceClip
+from omnijax.families.minicpm_o.voice.weights import PUBLISHED_VOICE_ENCODER
 from omnijax.families.registry import checked_table, with_side_parts
 from omnijax.families.sources import open_part
 from omnijax.models.layers import Init

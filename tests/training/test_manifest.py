@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omnijax.errors import InputError
+from omnijax.training.clip_paths import find_clip
 from omnijax.training.manifest import read_manifest
-from omnijax.training.text_files import find_clip
 
 RECORDS = [{"audio": "a.wav", "text": 'Ça va, "Zoë"; oui?'}, {"audio": "b.wav", "text": "No."}]
 JSONL = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS) + "\n"

@@ -9,11 +9,11 @@ from omnijax.convert.checkpoint import Checkpoint
 from omnijax.duplex.messages import Voice
 from omnijax.duplex.model import FORBIDDEN, Controls, DuplexModel, Facts
 from omnijax.engine.plan import num_bytes
-from omnijax.families.minicpm_o import voice
 from omnijax.families.minicpm_o.microphone import UNIT_SAMPLES
 from omnijax.families.minicpm_o.talker import PENALISED_CODES
 from omnijax.families.minicpm_o.tokens import Tokens
-from omnijax.families.minicpm_o.vocoder_pool import PoolSizes, VocoderPool
+from omnijax.families.minicpm_o.vocoder.pool import PoolSizes, VocoderPool
+from omnijax.families.minicpm_o.voice import preparing
 from omnijax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class MiniCpmDuplex(DuplexModel):
 
     def __init__(self, model: "MiniCpmModel", files: Checkpoint, *, served: bool) -> None:
         tokens = Tokens.of(files, tokenizer := Tokenizer(files.tokenizer_file()))
-        self._voice_frames = SERVED_VOICE_FRAMES if served else voice.MAX_VOICE_FRAMES
+        self._voice_frames = SERVED_VOICE_FRAMES if served else preparing.MAX_VOICE_FRAMES
         config, talker = model.config, model.config.talker
         self._model, self._tokenizer, self._tokens = model, tokenizer, tokens
         self.hearing, self.thinker, self.talker = model.hearing, model.thinker, model.talker if talker else None
@@ -80,5 +80,5 @@ class MiniCpmDuplex(DuplexModel):
     def any_voice(self) -> Voice:
         config, codes = self._model.vocoder.config, SERVED_VOICE_FRAMES // 2
         mel, speaker = np.zeros((2 * codes, config.flow.mel_dim), np.float32), np.ones(config.speaker_width, np.float32)
-        blank = voice.Voice(np.zeros(codes, np.int32), mel, speaker)
+        blank = preparing.Voice(np.zeros(codes, np.int32), mel, speaker)
         return Voice(blank.key, blank)

@@ -12,11 +12,11 @@ from omnijax.duplex.conversation import DuplexPrompts
 from omnijax.duplex.messages import VECTOR, Opening, Rows, Voice
 from omnijax.duplex.options import DuplexOptions
 from omnijax.engine.client import EngineClient
-from omnijax.families.minicpm_o.hift import SAMPLE_RATE
 from omnijax.families.minicpm_o.media import MediaReader
 from omnijax.families.minicpm_o.microphone import UNIT_SAMPLES
 from omnijax.families.minicpm_o.tokens import Tokens
-from omnijax.families.minicpm_o.voices import Voices
+from omnijax.families.minicpm_o.vocoder.hift import SAMPLE_RATE
+from omnijax.families.minicpm_o.voice.choosing import Voices
 from omnijax.text.tokenizer import Tokenizer
 from omnijax.voices.references import opened_clip
 

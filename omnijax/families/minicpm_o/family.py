@@ -7,7 +7,7 @@ from omnijax.families.minicpm_o.side_parts import SIDE_FILES, side_parts
 from omnijax.families.minicpm_o.sizes import CONTROL_IDS, END_CODE, MINICPM_O
 from omnijax.families.minicpm_o.slicing import PREPROCESSOR_FILE
 from omnijax.families.minicpm_o.tokens import TOKENIZER_SETTINGS
-from omnijax.families.minicpm_o.voices import SAMPLE_FILES
+from omnijax.families.minicpm_o.voice.choosing import SAMPLE_FILES
 from omnijax.families.minicpm_o.weights import minicpm_table
 
 # A score of 0 is never among the best few of thousands of random ones.

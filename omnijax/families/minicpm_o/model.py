@@ -14,10 +14,10 @@ from omnijax.families.minicpm_o.talker import Talker, TalkerConfig
 from omnijax.families.minicpm_o.thinker import Thinker, ThinkerConfig
 from omnijax.families.minicpm_o.turn_stages import TalkerStage, ThinkerStage
 from omnijax.families.minicpm_o.vision import VISION, Vision, VisionConfig
-from omnijax.families.minicpm_o.vocoder import Vocoder
-from omnijax.families.minicpm_o.vocoder_stage import VocoderStage, WholeClips
-from omnijax.families.minicpm_o.voice import VOICE
-from omnijax.families.minicpm_o.voice_encoder import VoiceEncoder
+from omnijax.families.minicpm_o.vocoder.model import Vocoder
+from omnijax.families.minicpm_o.vocoder.stage import VocoderStage, WholeClips
+from omnijax.families.minicpm_o.voice.encoder import VoiceEncoder
+from omnijax.families.minicpm_o.voice.preparing import VOICE
 from omnijax.models.layers import Init
 
 _WAITING_CHUNKS = 4  # The talker pauses this far ahead of the vocoder.

@@ -18,9 +18,9 @@ from omnijax.families.minicpm_o.media import Heard, MediaReader
 from omnijax.families.minicpm_o.slicing import Slicing
 from omnijax.families.minicpm_o.tokens import Tokens
 from omnijax.families.minicpm_o.turn_stages import talker_rows
-from omnijax.families.minicpm_o.vocoder_stage import vocoder_input
-from omnijax.families.minicpm_o.voice_features import SPEAKING_RATE
-from omnijax.families.minicpm_o.voices import Voices
+from omnijax.families.minicpm_o.vocoder.stage import vocoder_input
+from omnijax.families.minicpm_o.voice.choosing import Voices
+from omnijax.families.minicpm_o.voice.features import SPEAKING_RATE
 from omnijax.media.videos import sound_track
 from omnijax.text.tokenizer import Tokenizer
 

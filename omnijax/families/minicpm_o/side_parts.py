@@ -9,15 +9,15 @@ from omnijax.convert.table import NameTable
 from omnijax.convert.torch_file import TorchFile
 from omnijax.errors import CheckpointError
 from omnijax.families.family import SidePart
-from omnijax.families.minicpm_o.vocoder_weights import (
+from omnijax.families.minicpm_o.vocoder.weights import (
     PUBLISHED_VOCODER,
     hift_name,
     read_flow_settings,
     vocoder_config,
     vocoder_table,
 )
-from omnijax.families.minicpm_o.voice_encoder import VoiceEncoder
-from omnijax.families.minicpm_o.voice_weights import PUBLISHED_VOICE_ENCODER, Graph, voice_encoder_table
+from omnijax.families.minicpm_o.voice.encoder import VoiceEncoder
+from omnijax.families.minicpm_o.voice.weights import PUBLISHED_VOICE_ENCODER, Graph, voice_encoder_table
 
 _FOLDER = "assets/token2wav"
 _NAMES = "flow.yaml", "flow.pt", "hift.pt", "hift_original.pt", "speech_tokenizer_v2_25hz.onnx", "campplus.onnx"

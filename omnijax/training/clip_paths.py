@@ -6,9 +6,6 @@ import unicodedata
 from pathlib import Path
 
 from omnijax.errors import InputError
-from omnijax.text.tables import read_lines
-
-__all__ = ["CLIP_SUFFIXES", "find_clip", "names_clip", "read_lines"]
 
 CLIP_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".caf", ".webm"),

@@ -15,8 +15,8 @@ from omnijax.engine.pipeline import Chunking, Overlap, WindowStage
 from omnijax.engine.plan import TransformPlan, bucket_for
 from omnijax.engine.request import TransformInput
 from omnijax.errors import InputError
-from omnijax.families.minicpm_o.code_encoder import AHEAD_CODES, CODE_FRAMES
-from omnijax.families.minicpm_o.vocoder import (
+from omnijax.families.minicpm_o.vocoder.code_encoder import AHEAD_CODES, CODE_FRAMES
+from omnijax.families.minicpm_o.vocoder.model import (
     CALL_CODES,
     CODE_SAMPLES,
     KEPT_FRAMES,
@@ -27,7 +27,7 @@ from omnijax.families.minicpm_o.vocoder import (
     short_seed,
     voice_buckets,
 )
-from omnijax.families.minicpm_o.voice import Voice
+from omnijax.families.minicpm_o.voice.preparing import Voice
 
 STREAMED_VOICE_FRAMES = 328
 """A stream takes this much of a voice, 6.56 s, which is the most that fits in six pages."""

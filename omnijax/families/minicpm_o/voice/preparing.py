@@ -15,7 +15,7 @@ from omnijax.audio.resampling import REFERENCE_FILTER, resample
 from omnijax.engine.client import EngineClient, run_to_end
 from omnijax.engine.request import Request, TransformInput
 from omnijax.errors import InputError
-from omnijax.families.minicpm_o.voice_features import (
+from omnijax.families.minicpm_o.voice.features import (
     LISTENING_RATE,
     MEL_BINS,
     SPEAKER_BINS,

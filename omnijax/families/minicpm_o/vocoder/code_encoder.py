@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from omnijax.families.minicpm_o.flow import EXTRA_FRAMES, CarriedConv
+from omnijax.families.minicpm_o.vocoder.flow import EXTRA_FRAMES, CarriedConv
 from omnijax.models.layers import Init, Linear, Norm, entries, entry
 from omnijax.pallas_kernels import rope_angles
 from omnijax.pallas_kernels.tiled import MASKED

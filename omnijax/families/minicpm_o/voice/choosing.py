@@ -9,8 +9,8 @@ from omnijax.convert.checkpoint import Checkpoint
 from omnijax.engine.client import EngineClient
 from omnijax.errors import InputError
 from omnijax.families.minicpm_o.media import Heard
-from omnijax.families.minicpm_o.voice import MIN_VOICE_S, Voice, VoiceCache, VoiceClip
-from omnijax.families.minicpm_o.voice_features import LISTENING_RATE
+from omnijax.families.minicpm_o.voice.features import LISTENING_RATE
+from omnijax.families.minicpm_o.voice.preparing import MIN_VOICE_S, Voice, VoiceCache, VoiceClip
 from omnijax.media.sources import naming, read_file
 from omnijax.voices.references import Clip
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from omnijax.families.minicpm_o.voice_features import TOKENIZER_BINS
+from omnijax.families.minicpm_o.voice.features import TOKENIZER_BINS
 from omnijax.models.layers import Init, Linear, Norm, entries
 from omnijax.pallas_kernels import Spans, rope_angles, rotate, span_attention
 from omnijax.pallas_kernels.rope import Angles

@@ -13,12 +13,18 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.convolutions import by_phase, weight_normed
 from omnijax.convert.table import NameTable, Part, Rules, Shape, joined, stacked, tensor, with_bias
 from omnijax.errors import CheckpointError
-from omnijax.families.minicpm_o import hift
-from omnijax.families.minicpm_o.code_encoder import AHEAD_CODES, BEHIND_TAPS, CODE_FRAMES, UP_TAPS, CodeEncoderConfig
-from omnijax.families.minicpm_o.flow import CONV_TAPS, TIMES, FlowConfig
-from omnijax.families.minicpm_o.hift import HiftConfig
-from omnijax.families.minicpm_o.vocoder import NOISE_FRAMES, SILENCE, Vocoder, VocoderConfig
-from omnijax.families.minicpm_o.voice_features import MEL_BINS
+from omnijax.families.minicpm_o.vocoder import hift
+from omnijax.families.minicpm_o.vocoder.code_encoder import (
+    AHEAD_CODES,
+    BEHIND_TAPS,
+    CODE_FRAMES,
+    UP_TAPS,
+    CodeEncoderConfig,
+)
+from omnijax.families.minicpm_o.vocoder.flow import CONV_TAPS, TIMES, FlowConfig
+from omnijax.families.minicpm_o.vocoder.hift import HiftConfig
+from omnijax.families.minicpm_o.vocoder.model import NOISE_FRAMES, SILENCE, Vocoder, VocoderConfig
+from omnijax.families.minicpm_o.voice.features import MEL_BINS
 
 HIFT = "hift."
 """Goes before the names of hift.pt's tensors, so that one table serves both files."""

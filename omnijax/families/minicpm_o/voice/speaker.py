@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from omnijax.families.minicpm_o.speech_tokenizer import windows
-from omnijax.families.minicpm_o.voice_features import SPEAKER_BINS
+from omnijax.families.minicpm_o.voice.features import SPEAKER_BINS
+from omnijax.families.minicpm_o.voice.speech_tokenizer import windows
 from omnijax.models.layers import Init, Linear, entries
 
 DILATIONS = 1, 2, 2

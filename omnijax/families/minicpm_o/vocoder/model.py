@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
 
-from omnijax.families.minicpm_o.code_encoder import (
+from omnijax.families.minicpm_o.vocoder.code_encoder import (
     AHEAD_CODES,
     CODE_FRAMES,
     CodeEncoder,
@@ -20,9 +20,9 @@ from omnijax.families.minicpm_o.code_encoder import (
     EncoderState,
     remembered,
 )
-from omnijax.families.minicpm_o.flow import BRANCHES, EXTRA_FRAMES, Flow, FlowConfig, Places, find_places
-from omnijax.families.minicpm_o.hift import FRAME_SAMPLES, SAMPLE_RATE, Hift, HiftConfig
-from omnijax.families.minicpm_o.voice import Voice
+from omnijax.families.minicpm_o.vocoder.flow import BRANCHES, EXTRA_FRAMES, Flow, FlowConfig, Places, find_places
+from omnijax.families.minicpm_o.vocoder.hift import FRAME_SAMPLES, SAMPLE_RATE, Hift, HiftConfig
+from omnijax.families.minicpm_o.voice.preparing import Voice
 from omnijax.models.layers import Init, Linear
 from omnijax.pallas_kernels import PAGE_ROWS
 

@@ -14,9 +14,9 @@ from omnijax.backend import runtime
 from omnijax.backend.cuda.graphs import CAPTURE_ERRORS, Graphs
 from omnijax.backend.program import Program, State, compile_all
 from omnijax.engine.plan import bucket_for, num_bytes
-from omnijax.families.minicpm_o.code_encoder import AHEAD_CODES, CODE_FRAMES
-from omnijax.families.minicpm_o.hift import SAMPLE_RATE
-from omnijax.families.minicpm_o.vocoder import (
+from omnijax.families.minicpm_o.vocoder.code_encoder import AHEAD_CODES, CODE_FRAMES
+from omnijax.families.minicpm_o.vocoder.hift import SAMPLE_RATE
+from omnijax.families.minicpm_o.vocoder.model import (
     CALL_CODES,
     CALL_FRAMES,
     CALL_SAMPLES,
@@ -30,7 +30,7 @@ from omnijax.families.minicpm_o.vocoder import (
     short_seed,
     voice_buckets,
 )
-from omnijax.families.minicpm_o.voice import MAX_VOICE_FRAMES, Voice
+from omnijax.families.minicpm_o.voice.preparing import MAX_VOICE_FRAMES, Voice
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from omnijax.convert.audio_encoder import taps_side_by_side
 from omnijax.convert.onnx_file import Node
 from omnijax.convert.table import NameTable, Part, Rules, Shape, stacked, tensor
 from omnijax.errors import CheckpointError
-from omnijax.families.minicpm_o import speaker, speech_tokenizer
-from omnijax.families.minicpm_o.speaker import SpeakerConfig
-from omnijax.families.minicpm_o.speech_tokenizer import TokenizerConfig
-from omnijax.families.minicpm_o.voice_encoder import VoiceEncoder, VoiceEncoderConfig
-from omnijax.families.minicpm_o.voice_features import TOKENIZER_BINS
+from omnijax.families.minicpm_o.voice import speaker, speech_tokenizer
+from omnijax.families.minicpm_o.voice.encoder import VoiceEncoder, VoiceEncoderConfig
+from omnijax.families.minicpm_o.voice.features import TOKENIZER_BINS
+from omnijax.families.minicpm_o.voice.speaker import SpeakerConfig
+from omnijax.families.minicpm_o.voice.speech_tokenizer import TokenizerConfig
 
 PUBLISHED_VOICE_ENCODER = VoiceEncoderConfig(
     TokenizerConfig(width=1280, layers=6, ffn_width=5120, memory_taps=31, digits=8),

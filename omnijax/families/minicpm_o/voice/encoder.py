@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from omnijax.backend.program import State
 from omnijax.engine.pipeline import Chunking, TransformStage
 from omnijax.engine.plan import TransformPlan
-from omnijax.families.minicpm_o.speaker import SpeakerConfig, SpeakerEncoder
-from omnijax.families.minicpm_o.speech_tokenizer import SpeechTokenizer, TokenizerConfig
-from omnijax.families.minicpm_o.voice import ITEM_SHAPE, MAX_VOICE_FRAMES
-from omnijax.families.minicpm_o.voice_features import SPEAKER_BINS, TOKENIZER_BINS
+from omnijax.families.minicpm_o.voice.features import SPEAKER_BINS, TOKENIZER_BINS
+from omnijax.families.minicpm_o.voice.preparing import ITEM_SHAPE, MAX_VOICE_FRAMES
+from omnijax.families.minicpm_o.voice.speaker import SpeakerConfig, SpeakerEncoder
+from omnijax.families.minicpm_o.voice.speech_tokenizer import SpeechTokenizer, TokenizerConfig
 from omnijax.models.layers import Init
 from omnijax.pallas_kernels import Segments
 

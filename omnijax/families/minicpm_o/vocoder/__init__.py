@@ -1,0 +1,1 @@
+"""Turns the talker's codes into sound, through the code encoder, the flow and HiFT. `model` joins the three."""
