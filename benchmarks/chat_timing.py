@@ -125,7 +125,7 @@ def theirs(args: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
     import torch
     import transformers
 
-    from omnijax.verification.qwen_omni_pytorch import keep_talkers_mask
+    from omnijax.verification.pytorch.qwen_omni import keep_talkers_mask
 
     transformers.logging.set_verbosity_error()
     device, dit = "cuda" if torch.cuda.is_available() else "cpu", config["token2wav_config"]["dit_config"]

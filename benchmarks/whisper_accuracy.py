@@ -53,7 +53,7 @@ def sentences() -> list[np.ndarray]:
 
 def their_whisper(attention: str = "sdpa") -> Any:
     """Loads transformers' model."""
-    from omnijax.verification.whisper_pytorch import TheirWhisper
+    from omnijax.verification.pytorch.whisper import TheirWhisper
 
     return TheirWhisper(_MODEL, attention)
 

@@ -1,1 +1,1 @@
-"""Compares omnijax with PyTorch on a checkpoint. Only the `pytorch` module imports PyTorch."""
+"""Compares omnijax with PyTorch on a checkpoint. `comparison` chooses the checks, and `pytorch` has their side."""

@@ -7,28 +7,25 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from omnijax.api.loading import load_talker
 from omnijax.backend import runtime
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.export import export
-from omnijax.engine.codec import Codec
 from omnijax.errors import CheckpointError
 from omnijax.families.pairing import checked_pair
-from omnijax.families.registry import PROMPT_BUILDERS, checked_table, family_of, with_variant
+from omnijax.families.registry import PROMPT_BUILDERS, family_of, with_variant
 from omnijax.families.sources import open_model, open_source
-from omnijax.models.interfaces import CodecFormat
 from omnijax.text.tokenizer import open_tokenizer
-from omnijax.verification import audio8_pytorch, ours, pytorch
-from omnijax.verification.checks import NOT_IN_BFLOAT16, OWN_CODE, Check, peak_error, reporting_failure_of, unequal_rows
-from omnijax.verification.delay_pytorch import TheirDelay
-from omnijax.verification.local_pytorch import TheirLocal
+from omnijax.verification.checks import Check
+from omnijax.verification.codecs import codec_checks
 from omnijax.verification.minicpm_o import minicpm_checks
-from omnijax.verification.nano_pytorch import TheirNano
+from omnijax.verification.pytorch.audio8 import TheirAudio8
+from omnijax.verification.pytorch.moss_delay import TheirDelay
+from omnijax.verification.pytorch.moss_local import TheirLocal
+from omnijax.verification.pytorch.moss_nano import TheirNano
+from omnijax.verification.pytorch.moss_realtime import TheirRealtime
 from omnijax.verification.qwen_omni import omni_checks
-from omnijax.verification.realtime_pytorch import TheirRealtime
 from omnijax.verification.talkers import TheirTalker, has_own_code, talker_checks
 from omnijax.verification.whisper import whisper_checks
 
@@ -37,12 +34,10 @@ _TALKERS: dict[str, type[TheirTalker]] = {
     "moss_tts_nano": TheirNano,
     "moss_tts_delay": TheirDelay,
     "moss_tts_realtime": TheirRealtime,
-    "arktts": audio8_pytorch.TheirAudio8,
+    "arktts": TheirAudio8,
 }
 _UNTRUSTED = "it needs --trust-remote-code"
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
-_CODEC_FRAMES = 160  # which is past the window of every published stage
-_FLIPPED_FRAMES = 0.02  # Rounding tips the odd near tie between two codes; a fault changes far more.
 
 
 def compare(
@@ -108,7 +103,7 @@ def compare(
             )
             gc.collect()
         depth = talker.num_codebooks if talker is not None else None
-        yield from _codec_checks(parts["codec"], codec_folder, codec_reason, depth, dtype, bound)
+        yield from codec_checks(parts["codec"], codec_folder, codec_reason, depth, dtype, bound)
 
 
 def _why_no_codec_code(parts: dict[str, Checkpoint], other_codec: str | None) -> str:
@@ -118,44 +113,3 @@ def _why_no_codec_code(parts: dict[str, Checkpoint], other_codec: str | None) ->
     if other_codec is not None:  # The authors' code loads only the codec that lies beside it.
         return "the checkpoint's code takes no other codec"
     return TheirTalker.lacks_code(parts["talker"])
-
-
-def _codec_checks(
-    files: Checkpoint, folder: Path | None, skip_reason: str, depth: int | None, dtype: str, bound: float
-) -> Iterator[Check]:
-    """Yields the codec's checks, for `depth` codebooks or all. With no `folder`, only streaming is checked."""
-    table = checked_table(files)
-    sizes: CodecFormat = table.abstract(dtype).format
-    shape = (_CODEC_FRAMES, depth or sizes.num_codebooks)
-    audio, codes = (
-        _test_sound(sizes),
-        np.random.default_rng(0).integers(sizes.codebook_size, size=shape, dtype=np.int32),
-    )
-    is_mimi = files.config.get("model_type") == "mimi"
-    against = "transformers' Mimi" if is_mimi else OWN_CODE
-    with reporting_failure_of(against):
-        own_codec = audio8_pytorch.own_codec if files.is_bundled else pytorch.own_codec
-        theirs = folder and (pytorch.mimi if is_mimi else own_codec)(folder, audio, codes)
-    gc.collect()
-
-    codec = Codec(table.load(files, dtype))
-    whole = ours.whole(codec, codes, dtype)
-    if theirs and dtype == "float32":
-        unequal = len(unequal_rows(codec.encode(audio, shape[1]), theirs[0]))
-        note = f"{_CODEC_FRAMES - unequal} of {_CODEC_FRAMES} frames equal"
-        yield Check("codec codes", against, unequal / _CODEC_FRAMES, _FLIPPED_FRAMES, note)
-    else:
-        yield Check("codec codes", note=NOT_IN_BFLOAT16 if theirs else skip_reason)
-    if theirs:
-        yield Check("codec waveform", against, peak_error(whole, theirs[1]), bound)
-    else:
-        yield Check("codec waveform", note=skip_reason)
-    yield Check("streamed against whole", "omnijax", peak_error(ours.streamed(codec, codes), whole), bound)
-
-
-def _test_sound(sizes: CodecFormat) -> np.ndarray:
-    """Returns a gliding buzz in noise, which differs between channels. It fades until the norms' epsilons matter."""
-    time = np.arange(_CODEC_FRAMES * sizes.hop) / sizes.sample_rate + np.arange(sizes.channels)[:, None]
-    buzz = sum(np.sin(n * (2 * np.pi * 140 * time + 90 * np.sin(3 * time))) / n for n in range(1, 12))
-    noise = np.random.default_rng(0).standard_normal(time.shape)
-    return ((0.1 * buzz + 0.02 * noise) * (1e-4 + np.sin(time) ** 6)).astype(np.float32)

@@ -39,7 +39,7 @@ def minicpm_checks(
     PyTorch reads our greedy reply in one pass. Each of our parts is given what its own was given, so a fault shows in
     the part that has it. The vocoder is not compared, since its code is not among a checkpoint's.
     """
-    from omnijax.verification.minicpm_o_pytorch import LibraryParts, OwnCode
+    from omnijax.verification.pytorch.minicpm_o import LibraryParts, OwnCode
 
     chat, rng = load_chat(model, dtype, max_streams=1), np.random.default_rng(0)
     ours: Any = chat.model

@@ -31,7 +31,7 @@ def omni_checks(model: str, files: Checkpoint, folder: Path, dtype: str, bound: 
 
     Each part is given what transformers' own was given, so a fault shows in the part that has it.
     """
-    from omnijax.verification.qwen_omni_pytorch import TheirOmni
+    from omnijax.verification.pytorch.qwen_omni import TheirOmni
 
     chat, rng = load_chat(model, dtype, max_streams=1), np.random.default_rng(0)
     ours: Any = chat.model

@@ -1,13 +1,13 @@
-"""Makes the clip and the picture that `omnijax verify` shows to a model that chats."""
+"""Makes the clip and the picture that `omnijax verify` gives to a model that listens or chats."""
 
 import numpy as np
 
-_CLIP_SAMPLES, _PATCH_PIXELS = 41700, 10
+_PATCH_PIXELS = 10
 
 
-def buzzing_clip(rng: np.random.Generator) -> np.ndarray:
-    """Returns 2.6 s at 16 kHz, which have an odd number of frames and span several of an encoder's chunks."""
-    time = np.arange(_CLIP_SAMPLES) / 16000
+def buzzing_clip(rng: np.random.Generator, num_samples: int = 41700, rate: int = 16000) -> np.ndarray:
+    """Returns a gliding buzz. The default 2.6 s have an odd number of frames, and span several encoder chunks."""
+    time = np.arange(num_samples) / rate
     buzz = ((140 * time + 3 * np.sin(5 * time)) % 1 - 0.5) * np.sin(7 * time)
     return (0.3 * buzz + rng.normal(0, 0.003, len(time))).astype(np.float32)
 

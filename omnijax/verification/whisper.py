@@ -15,6 +15,7 @@ from omnijax.families.whisper.model import Whisper
 from omnijax.listening.steps import start
 from omnijax.pallas_kernels import Segments
 from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, peak_error, worst_row_error
+from omnijax.verification.samples import buzzing_clip
 
 _AGAINST = "transformers' Whisper"
 _TOKENS, _SECONDS = 12, 4
@@ -48,14 +49,12 @@ def _run(model: Whisper, window: jax.Array, tokens: jax.Array) -> tuple[jax.Arra
 
 
 def whisper_checks(model: str, folder: Path, dtype: str, bound: float) -> Iterator[Check]:
-    """Yields the checks of a checkpoint, which transformers reads from `folder`. The sound is a gliding buzz."""
-    from omnijax.verification.whisper_pytorch import TheirWhisper
+    """Yields the checks of a checkpoint, which transformers reads from `folder`."""
+    from omnijax.verification.pytorch.whisper import TheirWhisper
 
     ears, theirs, rng = load_transcriber(model, dtype, max_streams=1), TheirWhisper(folder), np.random.default_rng(0)
     rate = ears.listener.sample_rate
-    time = np.arange(min(_SECONDS * rate, ears.listener.window_samples)) / rate
-    buzz = (140 * time + 3 * np.sin(5 * time)) % 1 - 0.5
-    samples = (0.3 * buzz * np.sin(7 * time) + rng.normal(0, 0.003, len(time))).astype(np.float32)
+    samples = buzzing_clip(rng, min(_SECONDS * rate, ears.listener.window_samples), rate)
     tokens = [theirs.model.config.decoder_start_token_id, *rng.integers(theirs.model.config.eos_token_id, size=15)]
 
     ours, (encoded, logits) = results_of(ears.model, samples, tokens), theirs.encoded_and_logits(samples, tokens)

@@ -28,7 +28,7 @@ from tests.listening.support import spoken, write_tiny_whisper
 
 
 def their_whisper(folder):
-    from omnijax.verification.whisper_pytorch import TheirWhisper
+    from omnijax.verification.pytorch.whisper import TheirWhisper
 
     return TheirWhisper(folder)
 

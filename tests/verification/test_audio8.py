@@ -28,7 +28,7 @@ def test_sound_code_passes_every_check(model, monkeypatch):
 
 @pytest.fixture
 def talker_alone(monkeypatch):
-    monkeypatch.setattr("omnijax.verification.comparison._codec_checks", lambda *arguments: ())
+    monkeypatch.setattr("omnijax.verification.comparison.codec_checks", lambda *arguments: ())
 
 
 def test_without_trust_both_stacks_are_compared_with_qwen2(model, talker_alone):

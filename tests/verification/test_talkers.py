@@ -16,7 +16,7 @@ def family(torch, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _talker_alone(monkeypatch):
-    monkeypatch.setattr("omnijax.verification.comparison._codec_checks", lambda *arguments: ())
+    monkeypatch.setattr("omnijax.verification.comparison.codec_checks", lambda *arguments: ())
 
 
 @pytest.mark.parametrize(

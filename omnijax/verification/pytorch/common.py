@@ -1,4 +1,4 @@
-"""Holds what the PyTorch sides of the talkers share, and those of the codecs. All run on the CPU in float32."""
+"""Loads checkpoints into PyTorch models and records their layers' inputs, for every family."""
 
 import contextlib
 import functools
@@ -19,8 +19,6 @@ from omnijax.errors import CheckpointError
 from omnijax.verification.talkers import Case, TheirTalker
 
 logger = logging.getLogger(__name__)
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
 
 # The published configs ask for FlashAttention, and the codec's for bfloat16 products.
 _PLAIN_FLOAT32 = {
@@ -30,26 +28,6 @@ _PLAIN_FLOAT32 = {
     "compute_dtype": "fp32",
 }
 QWEN3 = "transformers' Qwen3"
-
-
-@torch.no_grad()
-def own_codec(folder: Path, audio: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Encodes `audio` [channels, samples] and decodes `codes` [frames, n] with the checkpoint's own code."""
-    model, depth = own_model(folder), codes.shape[1]
-    encoded = model.batch_encode([torch.from_numpy(audio)], num_quantizers=depth)
-    decoded = model.batch_decode([ids(codes.T)], num_quantizers=depth)
-    return (
-        encoded.audio_codes[:, 0, : int(encoded.audio_codes_lengths[0])].T.numpy(),
-        decoded.audio[0, :, : int(decoded.audio_lengths[0])].float().numpy(),
-    )
-
-
-@torch.no_grad()
-def mimi(folder: Path, audio: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Encodes `audio` [channels, samples] and decodes `codes` [frames, n] with transformers' Mimi."""
-    model = transformers.MimiModel.from_pretrained(folder, dtype=torch.float32)
-    encoded = model.encode(torch.from_numpy(audio)[None]).audio_codes[0, : codes.shape[1]]
-    return encoded.T.numpy(), model.decode(ids(codes.T)[None]).audio_values[0].numpy()
 
 
 def processor_class(folder: Path) -> Any:

@@ -14,8 +14,6 @@ class TheirWhisper:
     """Holds the model, and returns NumPy arrays and lists."""
 
     def __init__(self, folder: Path | str, attention: str = "sdpa") -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         load = transformers.WhisperForConditionalGeneration.from_pretrained
         self.model = load(str(folder), dtype=torch.float32, attn_implementation=attention).eval()
         self._extractor = transformers.WhisperFeatureExtractor(self.model.config.num_mel_bins)

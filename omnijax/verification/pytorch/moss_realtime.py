@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.masking_utils import create_causal_mask
 
 from omnijax.convert.checkpoint import Checkpoint
-from omnijax.verification import pytorch
+from omnijax.verification.pytorch import common
 from omnijax.verification.talkers import Case, Scores, TheirTalker
 
 _PACKAGE = "mossttsrealtime"
@@ -25,7 +25,7 @@ _GREEDILY = {"do_sample": False, "repetition_penalty": 1}
 class TheirRealtime(TheirTalker):
     """Takes the code from the checkpoint's files, or else from the authors' package if Python can import that."""
 
-    stock = pytorch.QWEN3
+    stock = common.QWEN3
 
     @classmethod
     def lacks_code(cls, files: Checkpoint) -> str:
@@ -35,7 +35,7 @@ class TheirRealtime(TheirTalker):
 
     @functools.cached_property
     def _own(self) -> Any:
-        model = pytorch.own_model(self.folder, self._class("modeling", "MossTTSRealtime"))
+        model = common.own_model(self.folder, self._class("modeling", "MossTTSRealtime"))
         vars(sys.modules[type(model.local_transformer).__module__])["create_causal_mask"] = _causal_mask
         return model
 
@@ -48,22 +48,22 @@ class TheirRealtime(TheirTalker):
     def states(self, rows: np.ndarray) -> list[np.ndarray]:
         if self.folder:
             backbone = self._own.language_model
-            return pytorch.states_of(backbone.layers, backbone.norm, lambda: self._own(**pytorch.inputs(rows)))
-        x = pytorch.look_up(self.files, [f"embed_tokens.{k}.weight" for k in range(rows.shape[1])], rows).sum(dim=1)
-        return pytorch.stock_states(pytorch.qwen3(self.files, "language_model", "language_config"), x)
+            return common.states_of(backbone.layers, backbone.norm, lambda: self._own(**common.inputs(rows)))
+        x = common.look_up(self.files, [f"embed_tokens.{k}.weight" for k in range(rows.shape[1])], rows).sum(dim=1)
+        return common.stock_states(common.qwen3(self.files, "language_model", "language_config"), x)
 
     @torch.no_grad()
     def scores(self, hidden: np.ndarray, rows: np.ndarray) -> list[Scores]:
         files, first, codebooks = self.files, torch.from_numpy(hidden)[:, None], range(self.config.num_codebooks)
         if self.folder:  # It puts the backbone's output in the place of the first id.
-            earlier = pytorch.ids(np.pad(rows[:, 1:-1], ((0, 0), (1, 0))))
+            earlier = common.ids(np.pad(rows[:, 1:-1], ((0, 0), (1, 0))))
             logits = self._own.local_transformer(input_ids=earlier, backbone_last_hidden_state=first).logits
         else:
             tables = [f"local_transformer.model.embed_tokens.{k}.weight" for k in codebooks[:-1]]
-            x = torch.cat([first, pytorch.look_up(files, tables, rows[:, 1:-1])], dim=1)
-            depth = pytorch.qwen3(files, "local_transformer.model", "local_config")
+            x = torch.cat([first, common.look_up(files, tables, rows[:, 1:-1])], dim=1)
+            depth = common.qwen3(files, "local_transformer.model", "local_config")
             outputs = depth(inputs_embeds=x, use_cache=False).last_hidden_state
-            heads = (pytorch.tensor(files, f"local_transformer.local_lm_heads.{k}.weight") for k in codebooks)
+            heads = (common.tensor(files, f"local_transformer.local_lm_heads.{k}.weight") for k in codebooks)
             logits = torch.stack([outputs[:, k] @ head.T for k, head in enumerate(heads)], dim=1)
         return [Scores("depth block and logits", self.against, logits.numpy())]
 

@@ -46,8 +46,6 @@ class TheirOmni:
     """Holds the model, and returns NumPy arrays. `preprocessor` is the contents of preprocessor_config.json."""
 
     def __init__(self, folder: Path, preprocessor: dict[str, Any]) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         self._config = transformers.Qwen2_5OmniConfig.from_pretrained(str(folder))
         options = {"dtype": torch.float32, "attn_implementation": "sdpa"}
         if self._config.enable_audio_output:

@@ -5,29 +5,29 @@ import functools
 import numpy as np
 import torch
 
-from omnijax.verification import pytorch
 from omnijax.verification.checks import peak_error
+from omnijax.verification.pytorch import common
 from omnijax.verification.talkers import Case, Scores
 
 _DEPTH, _STOP = "depth block and logits", "stop logits"
 
 
-class TheirLocal(pytorch.TheirMoss):
+class TheirLocal(common.TheirMoss):
     """Runs a checkpoint with the interface of MOSS-TTS-Local-Transformer-v1.5."""
 
     def states(self, rows: np.ndarray) -> list[np.ndarray]:
         if self.folder:
             backbone = self._own.transformer
-            return pytorch.states_of(backbone.layers, backbone.norm, lambda: self._own(**pytorch.inputs(rows)))
-        x = pytorch.look_up(self.files, ["transformer.embed_tokens.weight", *self._tables()], rows).sum(dim=1)
-        return pytorch.stock_states(pytorch.qwen3(self.files, "transformer", "qwen3_config", "language_config"), x)
+            return common.states_of(backbone.layers, backbone.norm, lambda: self._own(**common.inputs(rows)))
+        x = common.look_up(self.files, ["transformer.embed_tokens.weight", *self._tables()], rows).sum(dim=1)
+        return common.stock_states(common.qwen3(self.files, "transformer", "qwen3_config", "language_config"), x)
 
     @torch.no_grad()
     def scores(self, hidden: np.ndarray, rows: np.ndarray) -> list[Scores]:
         if not self.folder:
             return [Scores(_DEPTH), Scores(_STOP)]
         model, tokens = self._own, self.config.tokens
-        earlier = pytorch.look_up(self.files, self._tables()[:-1], rows[:, 1:-1])
+        earlier = common.look_up(self.files, self._tables()[:-1], rows[:, 1:-1])
         x = torch.cat([torch.from_numpy(hidden)[:, None], earlier], dim=1)
         outputs = model.local_transformer(inputs_embeds=x).last_hidden_state
         logits = torch.stack([head(outputs[:, k]) for k, head in enumerate(model.audio_lm_heads)], dim=1)
@@ -43,7 +43,7 @@ class TheirLocal(pytorch.TheirMoss):
 
     @torch.no_grad()
     def greedy(self, case: Case, prompt: np.ndarray, most: int) -> np.ndarray:
-        given, tail = self._own.generate(**pytorch.inputs(prompt), do_sample=False, max_new_frames=most)[0]
+        given, tail = self._own.generate(**common.inputs(prompt), do_sample=False, max_new_frames=most)[0]
         new = np.asarray(tail)[1 + int(given) :]
         return new[new[:, 0] == self.config.tokens.assistant_slot, 1:]
 

@@ -20,7 +20,7 @@ from omnijax.convert.checkpoint import Checkpoint
 from omnijax.families.minicpm_o.model import MiniCpmConfig
 from omnijax.families.minicpm_o.slicing import PREPROCESSOR_FILE
 from omnijax.models.transformer import TransformerConfig
-from omnijax.verification.pytorch import filled, ids, tensor
+from omnijax.verification.pytorch.common import filled, ids, tensor
 
 _RATE, _PACKAGE = 16000, "minicpm_o_checkpoint"
 _UNUSED = "tts.model.embed_tokens.", "tts.projector_spk."  # A checkpoint may lack these.

@@ -2,16 +2,14 @@
 
 import functools
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from omnijax.convert.published import open_folder
 from omnijax.models.transformer import TransformerConfig
-from omnijax.verification.pytorch import (
+from omnijax.verification.pytorch.common import (
     ids,
     own_older_model,
     pairs_to_halves,
@@ -107,11 +105,3 @@ class TheirAudio8(TheirTalker):
         model = stock_model(settings, read)
         model.rotary_emb.register_forward_hook(lambda _, __, angles: tuple(x.bfloat16().float() for x in angles))
         return model
-
-
-@torch.no_grad()
-def own_codec(folder: Path, audio: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Encodes `audio` [1, samples] and decodes `codes` [frames, Q] with the checkpoint's own code."""
-    model = own_older_model(folder, open_folder(folder))
-    encoded, _ = model.encode_audio(torch.from_numpy(audio)[None])
-    return encoded[0].T.numpy(), model.decode_audio(ids(codes.T)[None])[0].numpy()
