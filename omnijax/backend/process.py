@@ -24,6 +24,12 @@ def collect_garbage_rarely() -> None:
     atexit.register(gc.freeze)
 
 
+def interrupt_on_signals() -> None:
+    """Has Ctrl-C and SIGTERM both raise KeyboardInterrupt."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+
+
 def deferred_signals() -> list[int]:
     """Returns a list to which a first Ctrl-C or SIGTERM is added, with no other effect. A second ends the process."""
     received: list[int] = []

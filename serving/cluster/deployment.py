@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 _NAME = "omnijax"
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 _PASSED_ON = ("HF_", "JAX_", "OMNIJAX_", "XLA_")
+_NO_CRASH_HANDLER = "RAY_DISABLE_FAILURE_SIGNAL_HANDLER"
 # Otherwise every chunk crosses to another thread, through a queue that does not wait for a slow client.
 _ONE_EVENT_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 
@@ -119,9 +120,10 @@ def serve_replicas(launch: Launch, replicas: int, host: str, port: int, ray_addr
         environment["HOME"] = os.path.expanduser("~")
     if launch.log.form == "json":  # Ray would put a process's name before each line that it passes on.
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
-    with connected(ray_address, replicas) as ray:
+    with contextlib.suppress(KeyboardInterrupt), connected(ray_address, replicas) as ray:
         from ray import serve
 
+        process.interrupt_on_signals()
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         gpus = 0 if os.environ.get("JAX_PLATFORMS") == "cpu" else int(ray.cluster_resources().get("GPU", 0))
         if ray_address is None and 0 < gpus < replicas:
@@ -129,6 +131,7 @@ def serve_replicas(launch: Launch, replicas: int, host: str, port: int, ray_addr
                 f"--replicas is {replicas}, and this machine has {gpus} GPU{'s' * (gpus > 1)}; each needs one"
             )
         serve.start(http_options={"host": host, "port": port}, logging_config=_LOGGING)
+        ends_with_ray = False
         try:
             _deploy(_deployments(_with_absolute_paths(launch), replicas, min(gpus, 1), environment))
             signals = process.deferred_signals()
@@ -136,11 +139,11 @@ def serve_replicas(launch: Launch, replicas: int, host: str, port: int, ray_addr
             while not signals:
                 time.sleep(0.1)
             _drain(launch.settings.drain_s)
+        except KeyboardInterrupt:
+            ends_with_ray = ray_address is None  # Removing the application would wait for replicas that are loading.
         finally:
-            with contextlib.suppress(TimeoutError):  # It waits a minute, and a replica may take longer.
-                serve.delete(_NAME)
-            while _NAME in serve.status().applications:
-                time.sleep(0.5)
+            if not ends_with_ray:
+                _remove()
 
 
 @contextlib.contextmanager
@@ -150,8 +153,13 @@ def connected(address: str | None, cpus: int) -> Iterator[Any]:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     if address is None or address.startswith(("127.", "localhost")):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which, on Linux too, keeps Ray on loopback
+    # Ray's handler of crashes takes SIGTERM for one. The workers keep theirs, since Ray reads this as it is imported.
+    was_set = _NO_CRASH_HANDLER in os.environ
+    os.environ.setdefault(_NO_CRASH_HANDLER, "1")
     import ray
 
+    if not was_set:
+        del os.environ[_NO_CRASH_HANDLER]
     with tempfile.TemporaryDirectory() as home:
         try:
             if address is None:
@@ -225,6 +233,15 @@ def _drain(timeout_s: float) -> None:
     logger.info(STOPPING, timeout_s)
     with contextlib.suppress(TimeoutError):
         serve.get_deployment_handle("Board", _NAME).drain.remote().result(timeout_s=timeout_s + TIDYING_S)
+
+
+def _remove() -> None:
+    from ray import serve
+
+    with contextlib.suppress(TimeoutError):  # It waits a minute, and a replica may take longer.
+        serve.delete(_NAME)
+    while _NAME in serve.status().applications:
+        time.sleep(0.5)
 
 
 def _with_absolute_paths(launch: Launch) -> Launch:

@@ -13,6 +13,7 @@ import os
 import re
 import signal
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
@@ -23,7 +24,7 @@ from benchmarks.proxy import haproxy_cluster
 from omnijax.bench.server import running_server
 from omnijax.cli.serve import serve
 from omnijax.logs import LogSettings
-from omnijax.serving.cluster import application
+from omnijax.serving.cluster import application, deployment
 from omnijax.serving.cluster.loopback import HAPROXY_VARIABLE
 from omnijax.serving.settings import Launch
 from tests.helpers import ROOT, eventually, run_cli
@@ -117,6 +118,21 @@ def test_a_local_ray_is_not_started_with_haproxy(ray, monkeypatch):
     monkeypatch.setenv(HAPROXY_VARIABLE, "1")
     result = run_cli("serve", "-m", "/no/such/model", "--port", 0, "--replicas", 1)
     assert result.returncode == 1 and "must stay on loopback" in result.stderr
+
+
+@pytest.mark.parametrize("joined", [None, "127.0.0.1:1"])
+def test_sigterm_while_replicas_start_leaves_no_application_in_a_joined_cluster(ray, tiny, joined, monkeypatch):
+    """Ray itself is pretended, since it takes many seconds to start."""
+    serve_api, removed = mock.MagicMock(), mock.Mock()
+    serve_api.run.side_effect = lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+    monkeypatch.setattr(ray, "serve", serve_api, raising=False)
+    monkeypatch.delenv(HAPROXY_VARIABLE, raising=False)
+    pretended = {"connected": lambda *_: contextlib.nullcontext(mock.MagicMock()), "_deployments": mock.Mock()}
+    with mock.patch.multiple(deployment, _remove=removed, **pretended), contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, lambda *_: pytest.fail("it was not handled")))
+        deployment.serve_replicas(Launch(str(tiny)), 1, "127.0.0.1", 0, joined)
+    assert serve_api.run.called and removed.called == bool(joined)
 
 
 def test_keys_logs_and_encoders_reach_the_replicas(client, server, keys_file):
