@@ -47,10 +47,13 @@ class ChatLoad(LoadGenerator):
         if wrong := [run.workload for run in runs if run.workload not in ("standard", *CHAT_VARIANTS)]:
             raise InputError(f"a model that chats has the workloads {' and '.join(CHAT_VARIANTS)}, not {wrong[0]}")
 
+    def as_measured(self, run: Run) -> Run:
+        return run._replace(workload="chat") if run.workload == "standard" else run
+
     def measure(self, run: Run) -> dict[str, Any]:
         if self.workload.profile.file_format != "pcm":
             raise InputError("a model that chats is measured in pcm; leave --format out")
-        name = run.workload.replace("standard", "chat")
+        name = self.as_measured(run).workload
         warm_up = self._checked_loop(
             [self._request(name) for _ in range(min(run.streams, _WARM_UP_STREAMS))], run.streams
         )

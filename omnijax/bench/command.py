@@ -159,7 +159,8 @@ def _measure(
         load.use_native_layout()
     load.fit_to_model()
     load.check(settings.runs)
-    for run, file_format in itertools.product(settings.runs, settings.formats or [load.workload.profile.file_format]):
+    runs = [load.as_measured(run) for run in settings.runs]
+    for run, file_format in itertools.product(runs, settings.formats or [load.workload.profile.file_format]):
         load.workload.profile = load.workload.profile.with_format(file_format)
         logger.info("Running %s:%d:%d in %s", *run, file_format)
         first_sample = max(len(memory_samples) - 1, 0)

@@ -112,6 +112,10 @@ class LoadGenerator:
             if run.workload in ("long", "neighbours") and not self.workload.profile.takes_max_frames:
                 raise InputError(f"this profile cannot set the output's length, so it has no {run.workload} workload")
 
+    def as_measured(self, run: Run) -> Run:
+        """Returns the run under the name that its workload has on this kind of server."""
+        return run
+
     def measure(self, run: Run) -> dict[str, Any]:
         """Warms the server up, makes one run, and returns its figures. With neighbours, they cover all its loops."""
         warm_up, voices = self._warm_up(run), self.workload.num_voices(run.workload)

@@ -268,11 +268,13 @@ def test_the_speech_route_names_this_one(client):
     assert ROUTE in post(client, "/v1/audio/speech", {"input": "Hello."}).json()["error"]["message"]
 
 
-def test_bench_finds_that_the_model_chats(client, tmp_path):
+def test_bench_finds_that_the_model_chats(client, tmp_path, caplog):
+    caplog.set_level("INFO", "omnijax.bench")
     assert benchmark(BenchSettings([Run("standard", 2, 2)], url=str(client.base_url), json_path=tmp_path / "out.json"))
     (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert (run["workload"], run["sample_rate"], run["failures"]["count"]) == ("chat", 24000, 0)
     assert 2 < run["audio_s"] < 4
+    assert "Running chat:2:2 in pcm" in caplog.messages
 
 
 def test_a_transcriber_shares_the_engine(omni_folder, tiny_whisper):
