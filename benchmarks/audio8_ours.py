@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import parts, parts_timing
+from benchmarks import parts, parts_timing, timing
 from omnijax.backend import runtime
 from omnijax.backend.program import GPU_COMPILER_OPTIONS, Program, compile_all
 from omnijax.convert.table import parameters_of
@@ -100,10 +100,10 @@ def step_timers(calls: dict[str, parts.TimedCall], path: Path | None) -> tuple[d
     def timed(case: str) -> dict[str, Any]:
         if case in heard:
             np.save(f"{path}.{case}.npy", np.asarray(heard[case](calls[case].make_state(), calls[case].inputs)[1]))
-        return {"ms": parts_timing.milliseconds(launcher(case))}
+        return {"ms": timing.milliseconds(launcher(case))}
 
     def profiled(case: str) -> dict[str, Any]:
-        return {"profile_ms": parts_timing.profile(launcher(case))}
+        return {"profile_ms": timing.profile(launcher(case))}
 
     return {x: functools.partial(timed, x) for x in calls}, {x: functools.partial(profiled, x) for x in calls}
 

@@ -6,16 +6,14 @@ It says how much temporary memory each step takes, and whether it can be a CUDA 
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from benchmarks.other_cards import absent_card
-from omnijax.backend.cuda import marks
-from omnijax.backend.program import GPU_COMPILER_OPTIONS, GRAPH_COMPILER_OPTIONS, Program
+from benchmarks.other_cards import absent_card, describe_compiled
+from omnijax.backend.program import Program
 from omnijax.convert.quantizing import int8_table
 from omnijax.convert.table import NameTable
 from omnijax.engine.batches import batch_of
@@ -61,11 +59,6 @@ if __name__ == "__main__":
             stage, state = pipeline.stages[name], placed(abstract_state(pipeline, plan, name))
             print(name, plan[name], flush=True)
             for shape in dict.fromkeys([plan[name].shapes[0], plan[name].shapes[-1]]):
-                started = time.monotonic()
-                lowered = Program(name, step_of(stage), stage).lower(state, batch_of(stage, plan[name], [], *shape))
-                compiled: Any = lowered.compile(GPU_COMPILER_OPTIONS | GRAPH_COMPILER_OPTIONS)
-                megabytes, text = compiled.memory_analysis().temp_size_in_bytes / 1e6, compiled.as_text()
-                verdict = marks.obstacle(text) or "it can be a graph"
-                print(f"  {shape}: {megabytes:.0f} MB, {verdict}; {time.monotonic() - started:.0f} s", flush=True)
-                if args.hlo:
-                    (args.hlo / f"{args.model}-{name}-{shape[0]}.txt").write_text(text)
+                program, batch = Program(name, step_of(stage), stage), batch_of(stage, plan[name], [], *shape)
+                hlo = args.hlo and args.hlo / f"{args.model}-{name}-{shape[0]}.txt"
+                describe_compiled(f"  {shape}", program, state, batch, hlo)

@@ -6,18 +6,15 @@ It says how much temporary memory each takes, and whether it can be a CUDA graph
 
 import argparse
 import functools
-import time
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from benchmarks.chat_compiling import CARD_BYTES
-from benchmarks.other_cards import absent_card
+from benchmarks.other_cards import absent_card, describe_compiled
 from omnijax.api.chat_loading import opened_chat
 from omnijax.api.chat_memory import divide_memory
-from omnijax.backend.cuda import marks
-from omnijax.backend.program import GPU_COMPILER_OPTIONS, GRAPH_COMPILER_OPTIONS
 from omnijax.convert.quantizing import int8_table
 from omnijax.duplex.device import PARTS, empty_batches, make_programs
 from omnijax.duplex.steps import empty_state
@@ -44,11 +41,6 @@ if __name__ == "__main__":
         state["vocabulary"] = jax.ShapeDtypeStruct((model.facts.num_tokens,), "int32")
         programs = make_programs(model)
         for name, batch in (each for each in empty_batches(model, plan) if each[0] in args.programs):
-            started, size = time.monotonic(), len(batch[0])
-            lowered = programs[name].lower(placed(tuple(state[part] for part in PARTS[name])), batch)
-            compiled: Any = lowered.compile(GPU_COMPILER_OPTIONS | GRAPH_COMPILER_OPTIONS)
-            megabytes, text = compiled.memory_analysis().temp_size_in_bytes / 1e6, compiled.as_text()
-            verdict = marks.obstacle(text) or "it can be a graph"
-            print(f"{name} {size}: {megabytes:.0f} MB, {verdict}; {time.monotonic() - started:.0f} s", flush=True)
-            if args.hlo:
-                (args.hlo / f"{name}-{size}.txt").write_text(text)
+            parts, size = placed(tuple(state[part] for part in PARTS[name])), len(batch[0])
+            hlo = args.hlo and args.hlo / f"{name}-{size}.txt"
+            describe_compiled(f"{name} {size}", programs[name], parts, batch, hlo)

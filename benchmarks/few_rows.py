@@ -13,7 +13,6 @@ import concurrent.futures
 import contextlib
 import functools
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +26,7 @@ import numpy as np
 from benchmarks import parts, parts_timing
 from benchmarks.harness import report
 from benchmarks.product_chains import Chain, chains_of
+from benchmarks.timing import median_seconds
 from omnijax.backend.cuda.graphs import Graphs
 from omnijax.backend.program import Program, compile_all
 from omnijax.convert.quantizing import int8_table
@@ -40,7 +40,6 @@ from omnijax.pallas_kernels.product import Tuning, block_rows
 _PHASES = ("products", "steps", "tunings")
 # The two sides may round a normed value to different neighbours in bfloat16. A wrong kernel is out by about 1.
 _LARGEST_ERROR = 2**-8
-_ROUNDS, _CALLS = 3, 8
 
 
 class Bench(NamedTuple):
@@ -131,18 +130,6 @@ def steps(bench: Bench) -> Iterator[list[Trial]]:
                 trial for most_rows in (0, max(*bench.rows, 64)) for trial in trials(name, weights, calls, most_rows)
             ]
         yield group
-
-
-def median_seconds(launch: Callable[[], Any], rounds: int = _ROUNDS, calls: int = _CALLS) -> float:
-    """Returns the time of one call, as the median over rounds of calls that are queued back to back."""
-    if not np.isfinite(np.asarray(launch())).all():
-        raise ArithmeticError("the result is not finite")
-    times = []
-    for _ in range(rounds):
-        started = time.perf_counter()
-        [launch() for _ in range(calls)][-1].block_until_ready()
-        times.append((time.perf_counter() - started) / calls)
-    return statistics.median(times)
 
 
 def run(trials: list[Trial]) -> Iterator[dict[str, Any]]:

@@ -6,17 +6,14 @@ second of sound for each. `prime` fills a slot from a voice of that many frames,
 
 import argparse
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.harness import report
-from benchmarks.parts_timing import milliseconds, profile
+from benchmarks.timing import launch_of, report_cases
 from omnijax.backend import runtime
-from omnijax.backend.cuda.graphs import Graphs
 from omnijax.backend.program import Program, State, compile_all
 from omnijax.engine.plan import bucket_for, num_bytes
 from omnijax.families.minicpm_o.vocoder.model import CALL_CODES, Calls, Utterance, Vocoder, voice_buckets
@@ -61,17 +58,6 @@ def _voice(encoder: VoiceEncoder, state: State, items: jax.Array) -> tuple[State
     return state, (digits.mean() + speaker.mean())[None]
 
 
-def _launcher(program: Program, state: list[State], inputs: Any, empty: Any) -> Callable[[], Any]:
-    def call() -> jax.Array:
-        state[0], result = program(state[0], inputs)
-        return result
-
-    if not runtime.on_gpu():
-        return call
-    state[0] = program.capture(graphs := Graphs(), state[0], empty)
-    return functools.partial(program.replay, graphs, inputs)
-
-
 def main() -> None:
     """Compiles the cases side by side, and then times each."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -95,14 +81,9 @@ def main() -> None:
     states: dict[str, list[State]] = {"step": shared, "prime": shared, "voice": [()]}
     inputs = {case: inputs_of(*cases[case], args.voice_frames) for case in cases}
     compile_all((programs[part], states[part][0], inputs[case][0]) for case, (part, _) in cases.items())
-    launchers = {case: _launcher(programs[part], states[part], *inputs[case]) for case, (part, _) in cases.items()}
-    results: dict[str, Any] = {case: {"ms": milliseconds(launch)} for case, launch in launchers.items()}
-    summary = {"voice_frames": args.voice_frames, "slot_mb": round(num_bytes(shared) / slots / 1e6), "cases": results}
-    report(summary, args.json)
-    if args.profile:  # Afterwards, since the profiler slows every later launch.
-        for case, launch in launchers.items():
-            results[case]["profile_ms"] = profile(launch)
-        report(summary, args.json)
+    launches = {case: launch_of(programs[part], states[part], *inputs[case]) for case, (part, _) in cases.items()}
+    slot_mb = round(num_bytes(shared) / slots / 1e6)
+    report_cases(launches, args.json, profiled=args.profile, voice_frames=args.voice_frames, slot_mb=slot_mb)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from jax.experimental import topologies
 
 from benchmarks import parts
 from benchmarks.harness import report
-from omnijax.backend.program import GPU_COMPILER_OPTIONS, Program
+from omnijax.backend.cuda import marks
+from omnijax.backend.program import GPU_COMPILER_OPTIONS, GRAPH_COMPILER_OPTIONS, Program, State
 from omnijax.convert.quantizing import int8_table
 from omnijax.families.random_models import random_tables
 from omnijax.pallas_kernels import use_implementation
@@ -61,6 +63,17 @@ def absent_card(arch: tuple[int, int]) -> Iterator[Callable[[Any], Any]]:
         use_implementation("mosaic" if arch == (9, 0) else "portable"),
     ):
         yield placed
+
+
+def describe_compiled(label: str, program: Program, state: State, inputs: Any, hlo: Path | None) -> None:
+    """Compiles one shape, and prints its temporary memory and whether it can be a graph. Its text goes to `hlo`."""
+    started = time.monotonic()
+    compiled: Any = program.lower(state, inputs).compile(GPU_COMPILER_OPTIONS | GRAPH_COMPILER_OPTIONS)
+    megabytes, text = compiled.memory_analysis().temp_size_in_bytes / 1e6, compiled.as_text()
+    verdict = marks.obstacle(text) or "it can be a graph"
+    print(f"{label}: {megabytes:.0f} MB, {verdict}; {time.monotonic() - started:.0f} s", flush=True)
+    if hlo:
+        hlo.write_text(text)
 
 
 def compile_for(arch: tuple[int, int]) -> dict[str, Any]:

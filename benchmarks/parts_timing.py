@@ -6,10 +6,7 @@ creates FILE.ready, and times nothing until the --wait-for path exists.
 """
 
 import argparse
-import collections
 import functools
-import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +18,7 @@ import numpy as np
 
 from benchmarks import parts
 from benchmarks.harness import report
+from benchmarks.timing import milliseconds, profile
 from omnijax.backend.cuda.graphs import Graphs
 from omnijax.backend.program import Program, compile_all
 from omnijax.convert.quantizing import load_quantized
@@ -30,19 +28,6 @@ from omnijax.pallas_kernels import Implementation, use_implementation
 FORMS: dict[str, Implementation] = {"kernels": "mosaic", "portable": "portable", "fp8": "mosaic", "plain": "reference"}
 CASES = "codec:64x15 codec:64x1 codec:1x1 backbone:1 backbone:64 backbone:256 depth:1 depth:64 depth:256"
 _FLOP_PER_S, _BYTES_PER_S = 657e12, {"H100": 3.0e12, "H200": 4.3e12}  # measured, and sustained
-_ROUNDS, _CALLS = 3, 6
-_KINDS = {
-    "nvjet": "matrix products",
-    "gemm": "matrix products",
-    "linear_mosaic": "matrix products",
-    "add_splits": "matrix products",
-    "_attention": "attention",
-    "_write": "cache writes",
-    "normalise": "norms",
-    "draw_": "sampling",
-    "convolve": "fused convolutions",
-    "concatenate": "joining",
-}
 
 
 def prepare(form: str, part: parts.TimedCall) -> tuple[Program, Any, Any]:
@@ -71,33 +56,6 @@ def launcher(form: str, program: Program, part: parts.TimedCall) -> Callable[[],
         return result
 
     return launch
-
-
-def milliseconds(launch: Callable[[], Any]) -> float:
-    """The median over rounds of calls queued back to back."""
-    if not np.isfinite(np.asarray(launch())).all():
-        raise FloatingPointError("the result is not finite")
-    rounds = []
-    for _ in range(_ROUNDS):
-        started = time.perf_counter()
-        [launch() for _ in range(_CALLS)][-1].block_until_ready()
-        rounds.append(1000 * (time.perf_counter() - started) / _CALLS)
-    return round(statistics.median(rounds), 2)
-
-
-def profile(launch: Callable[[], Any]) -> dict[str, float]:
-    """Milliseconds of one call by kind of kernel. Where kernels overlap, the time goes to the earlier one."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            launch().block_until_ready()
-        data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    lines = [line for plane in data.planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name]
-    events = sorted((e.start_ns, e.start_ns + e.duration_ns, e.name) for line in lines for e in line.events)
-    totals, now = collections.defaultdict[str, float](float), 0.0
-    for start, end, name in events:
-        totals[next((kind for word, kind in _KINDS.items() if word in name), "other")] += max(end - max(start, now), 0)
-        now = max(now, end)
-    return {kind: round(total / 1e6, 2) for kind, total in totals.items()}
 
 
 def main() -> None:

@@ -14,10 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.harness import report
-from benchmarks.parts_timing import milliseconds, profile
+from benchmarks.timing import launch_of, report_cases
 from omnijax.backend import runtime
-from omnijax.backend.cuda.graphs import Graphs
 from omnijax.backend.program import Program, compile_all
 from omnijax.convert.config_file import ConfigFile
 from omnijax.families.qwen_omni.hearing import hearing_table
@@ -65,13 +63,6 @@ def _step(function: Callable[..., jax.Array], model: Any, state: Any, inputs: An
     return state, function(model, *inputs).mean()[None]  # so that copying the result to the host is not timed
 
 
-def _launcher(program: Program, inputs: Any) -> Callable[[], Any]:
-    if not runtime.on_gpu():
-        return lambda: program((), inputs)[1]
-    program.capture(graphs := Graphs(), (), inputs)
-    return functools.partial(program.replay, graphs, inputs)
-
-
 def main() -> None:
     """Compiles the cases side by side, and then times each."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -86,13 +77,8 @@ def main() -> None:
         model, function, inputs = call_of(part, int(count))
         calls[case] = Program(part, functools.partial(_step, function), model, graphs=runtime.on_gpu()), (), inputs
     compile_all(calls.values())
-    launchers = {case: _launcher(program, inputs) for case, (program, _, inputs) in calls.items()}
-    results: dict[str, Any] = {case: {"ms": milliseconds(launch)} for case, launch in launchers.items()}
-    report({"cases": results}, args.json)
-    if args.profile:  # Afterwards, since the profiler slows every later launch.
-        for case, launch in launchers.items():
-            results[case]["profile_ms"] = profile(launch)
-        report({"cases": results}, args.json)
+    launches = {case: launch_of(program, [()], inputs, inputs) for case, (program, _, inputs) in calls.items()}
+    report_cases(launches, args.json, profiled=args.profile)
 
 
 if __name__ == "__main__":
