@@ -11,7 +11,7 @@ import numpy as np
 
 from omnijax.engine.pipeline import GeneratorStage, SourceRows, Stage, TransformStage, Windows, WindowStage
 from omnijax.engine.plan import GeneratorPlan
-from omnijax.engine.request import SETTINGS
+from omnijax.engine.request import HAS_VECTOR, SETTINGS
 from omnijax.engine.steps import IN_EDGE, ON_DEVICE, UPLOADED_ROWS, GeneratorBatch, TransformBatch, WindowBatch
 from omnijax.engine.stream import GeneratorProgress, Span
 from omnijax.models.sampling import Sampling
@@ -19,6 +19,26 @@ from omnijax.pallas_kernels import Segments
 
 _PLACE = struct.Struct("4i")
 _NO_SPAN = _PLACE.pack(0, 0, 0, -1) + b"".join(struct.pack(kind, kind == "f") for kind in SETTINGS.values())
+
+
+def fits_batch(stage: Stage, given: Any, *, opens: bool) -> bool:
+    """Tells whether a request's input has the stage's shapes. If not, it would make a step fail for other requests."""
+    item_shape = given.items.shape[1:]
+    if isinstance(stage, GeneratorStage):
+        row_shape = (stage.row_width,)
+        fits = given.rows.shape[1:] == row_shape and len(item_shape) == 1 and item_shape <= row_shape
+        if fits and (stage.vector_width or given.vectors is not None):
+            count = np.count_nonzero(given.rows[:, -1] == HAS_VECTOR)
+            fits = not count if given.vectors is None else given.vectors.shape == (count, stage.vector_width)
+        return fits and len(given.extras) == stage.num_extras
+    if isinstance(stage, WindowStage):
+        return (
+            item_shape == stage.item_shape
+            and len(given.settings) == 4 * stage.num_settings
+            and (given.noise is None or given.noise.shape[1:] == (stage.noise_width,))
+            and (given.opening is not None) == opens
+        )
+    return item_shape == stage.item_shape
 
 
 def batch_of(stage: Stage, plan: Any, spans: Sequence[Span], items: int = 0, segments: int = 0) -> Any:

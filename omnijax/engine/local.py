@@ -14,6 +14,7 @@ from omnijax.engine.loop import Loop
 from omnijax.engine.pipeline import Pipeline
 from omnijax.engine.plan import Plan, TransformPlan, context_rows
 from omnijax.engine.request import Request, Sink
+from omnijax.engine.timing import measure_pace
 from omnijax.models.interfaces import CodecFormat
 
 _COUNTS_OF_REQUESTS = "requests", "running", "background_running", "background_waiting"
@@ -123,7 +124,7 @@ class LocalEngine(EngineClient):
 
     def admit_by_pace(self) -> None:
         """Times the device, and from then on admits only the streams that it can keep ahead of their players."""
-        self._paced.scheduler.pace = self._paced.device.measure_pace()
+        self._paced.scheduler.pace = measure_pace(self._paced.device)
 
     def program_texts(self) -> list[str]:
         """Returns the optimised HLO of everything that has been compiled so far."""

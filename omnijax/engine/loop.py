@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from omnijax.engine.batches import fits_batch
 from omnijax.engine.client import Handle, Load
 from omnijax.engine.device import Device, Result
-from omnijax.engine.pipeline import GeneratorStage, WindowStage
-from omnijax.engine.request import HAS_VECTOR, Chunk, Failed, GeneratorInput, Request, Sink, TransformInput
+from omnijax.engine.request import Chunk, Failed, Request, Sink
 from omnijax.engine.scheduler import PARKED_GRACE_S, Scheduler
 from omnijax.engine.stream import Span, Stream, WindowProgress
 from omnijax.errors import EngineError
@@ -71,7 +71,9 @@ class Loop:
     def submit(self, request: Request, sink: Sink) -> "StreamHandle":
         """Queues a request, or raises if it is malformed or there is no room for it."""
         stream = Stream(request, self.device.plan, self.device.edges, time.monotonic())
-        self._check_shapes(request)
+        for name, given in request.inputs.items():
+            if not fits_batch(self.device.stages[name], given, opens=bool(self.device.updates[name].open)):
+                raise ValueError(f"the input of {name} has the wrong shape")
         with self._lock:
             if self._stopping:
                 raise EngineError("the program is ending")
@@ -140,28 +142,6 @@ class Loop:
                 self._is_drained = not (self.scheduler.admits or self.scheduler.running or self.scheduler.held)
                 with contextlib.suppress(queue.Empty):
                     self._inbox.get(timeout=_IDLE_POLL_S)()
-
-    def _check_shapes(self, request: Request) -> None:
-        """Raises for an input that would make a whole step fail, and with it other requests."""
-        for name, given in request.inputs.items():
-            stage = self.device.stages[name]
-            if isinstance(stage, GeneratorStage):
-                assert isinstance(given, GeneratorInput)
-                item_shape, row_shape = given.items.shape[1:], (stage.row_width,)
-                fits = given.rows.shape[1:] == row_shape and len(item_shape) == 1 and item_shape <= row_shape
-                fits = fits and len(given.extras) == stage.num_extras
-                if fits and (stage.vector_width or given.vectors is not None):
-                    count = np.count_nonzero(given.rows[:, -1] == HAS_VECTOR)
-                    fits = not count if given.vectors is None else given.vectors.shape == (count, stage.vector_width)
-            elif isinstance(stage, WindowStage):
-                assert isinstance(given, TransformInput)
-                fits = given.items.shape[1:] == stage.item_shape and len(given.settings) == 4 * stage.num_settings
-                fits = fits and (given.noise is None or given.noise.shape[1:] == (stage.noise_width,))
-                fits = fits and (given.opening is not None) == (name in self.device.openers)
-            else:
-                fits = given.items.shape[1:] == stage.item_shape
-            if not fits:
-                raise ValueError(f"the input of {name} has the wrong shape")
 
     def _read_inbox(self, *, busy: bool) -> bool:
         """Acts on the posted messages. Returns False, and gives the thread up, when there is nothing left to do."""

@@ -201,7 +201,7 @@ def test_nothing_compiles_after_warm_up(tts):
 
 def test_the_state_is_updated_in_place(tts):
     device = tts.engine.loops[0].device
-    for program in (*device.programs.values(), *device.copiers.values()):
+    for program in (*device.programs.values(), *(each.copy.program for each in device.updates.values() if each.copy)):
         for compiled in program._compiled.values():
             memory = compiled.memory_analysis()
             assert memory.alias_size_in_bytes > 0

@@ -1,5 +1,6 @@
 """A generator that reads another's pages, a transform over windows, given vectors and the cache of turns."""
 
+import dataclasses
 import functools
 import hashlib
 import queue
@@ -7,6 +8,7 @@ import queue
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -79,6 +81,28 @@ class Echo(WindowStage):
         places = first[:, None] + jnp.arange(OVERLAP.lag + CHUNK + OVERLAP.ahead)
         taken = items[jnp.arange(len(items))[:, None], places]
         return state, taken + segments.settings[:, :, None].astype(jnp.int32)
+
+
+class OpenedEcho(Echo):
+    """Also adds what its slot was opened with, which is the stream's opening times a weight."""
+
+    def __init__(self):
+        self.weight = nnx.Param(jnp.int32(1))
+
+    def init_state(self, plan):
+        return jnp.zeros(plan.slots, jnp.int32)
+
+    def empty_openings(self):
+        return [self.opening_inputs(0)]
+
+    def opening_inputs(self, opening):
+        return np.array([opening], np.int32)
+
+    def open(self, state, inputs, slot):
+        return state.at[slot].set(jnp.where(inputs > 0, inputs * self.weight[...], state[slot]))
+
+    def step(self, state, items, segments):
+        return state, super().step(state, items, segments)[1] + state[segments.slot, None, None]
 
 
 def plan_for(slots=3, pages=14, buckets=(64,)):
@@ -198,7 +222,8 @@ def test_too_few_vectors_are_refused(engine):
 )
 def test_a_reader_is_captured_with_its_source_and_waits_for_it(plain, captured, monkeypatch):
     """A pretend graph runs its program plainly, on the state that it was captured with."""
-    engine = LocalEngine(Pipeline({"source": Source(), "reader": Reader(), "echo": Echo()}, EDGES), plan_for())
+    echo = OpenedEcho()
+    engine = LocalEngine(Pipeline({"source": Source(), "reader": Reader(), "echo": echo}, EDGES), plan_for())
     device = engine.loops[0].device
     device._to_capture = list(device.stages)
 
@@ -213,20 +238,24 @@ def test_a_reader_is_captured_with_its_source_and_waits_for_it(plain, captured, 
         device._keep_state(name, state)
         return result
 
-    def replay_on(field, name, program, graphs, inputs):
+    def replay_update(name, update, graphs, inputs):
         assert graphs._stream_owner is device.graphs[name]
-        part, _ = program(getattr(device.states[name], field), inputs)
-        device.states[name] = device.states[name]._replace(**{field: part})
+        part, _ = update.program(getattr(device.states[name], update.part), inputs)
+        device.states[name] = device.states[name]._replace(**{update.part: part})
 
-    for field, programs in ((None, device.programs), ("own", device.copiers), ("vectors", device.uploaders)):
-        for name, program in programs.items():
-            run = functools.partial(replay_on, field, name, program) if field else functools.partial(replay, name)
-            monkeypatch.setattr(program, "capture", functools.partial(capture, name))
-            monkeypatch.setattr(program, "replay", run)
+    for name, program in device.programs.items():
+        replays = {each.program: functools.partial(replay_update, name, each) for each in device.updates[name] if each}
+        for each, run in (replays | {program: functools.partial(replay, name)}).items():
+            monkeypatch.setattr(each, "capture", functools.partial(capture, name))
+            monkeypatch.setattr(each, "replay", run)
     engine.warm_up()
-    assert set(device.graphs) == captured
-    for _ in range(2):
-        assert results(started(engine, request_for([1, 2, 3], 5, 9, [2]))[0])[0] == expected([1, 2, 3], 5, 9)
+    request, (thoughts, sound) = request_for([1, 2, 3], 5, 9, [2]), expected([1, 2, 3], 5, 9)
+    request.inputs["echo"] = dataclasses.replace(request.inputs["echo"], opening=100)
+    for weight in (1, 1, 2):  # A slot that was opened with the old weights is opened again.
+        if weight != echo.weight[...]:
+            engine.change_weights(functools.partial(echo.weight.set_value, jnp.int32(weight)))
+        assert set(device.graphs) == captured
+        assert results(started(engine, request)[0])[0] == (thoughts, [each + 100 * weight for each in sound])
 
 
 def _rounds(scheduler, count, now=0.0):
