@@ -3,7 +3,8 @@
 import numpy as np
 
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.table import Part, Rules, joined, stacked, tensor, with_bias
+from omnijax.convert.convolutions import taps_side_by_side
+from omnijax.convert.table import Part, Rules, joined, stacked, tensor, under, with_bias
 from omnijax.models.audio_encoder import TAPS, AudioEncoderConfig
 from omnijax.models.mel import LogMel
 from omnijax.models.transformer import ACTIVATIONS, TransformerConfig
@@ -58,7 +59,7 @@ def stack_rules(c: TransformerConfig, source: str, target: str) -> Rules:
         }
         return {
             **with_bias("attention_norm", f"{name}.self_attn_layer_norm", c.width),
-            **{f"qkv.{path}": part for path, part in projections(f"{name}.self_attn", "qkv", c.width).items()},
+            **under("qkv", projections(f"{name}.self_attn", "qkv", c.width)),
             **with_bias("out", f"{name}.self_attn.out_proj", c.width, c.width),
             **(cross if c.cross_attention else {}),
             **with_bias("ffn_norm", f"{name}.final_layer_norm", c.width),
@@ -80,8 +81,3 @@ def projections(attention: str, letters: str, width: int) -> dict[str, Part]:
         "weight": joined(*(tensor(f"{attention}.{letter}_proj.weight", width, width) for letter in letters)),
         "bias": Part({f"{attention}.{letter}_proj.bias": (width,) for letter in letters if letter != "k"}, join_biases),
     }
-
-
-def taps_side_by_side(kernel: np.ndarray) -> np.ndarray:
-    """Reshapes a convolution's weight from [out, in, taps] to [out, taps * in]."""
-    return kernel.swapaxes(1, 2).reshape(len(kernel), -1)

@@ -10,6 +10,11 @@ def weight_normed(gain: np.ndarray, direction: np.ndarray) -> np.ndarray:
     return gain.astype(np.float64) * direction / np.sqrt(squares)
 
 
+def taps_side_by_side(kernel: np.ndarray) -> np.ndarray:
+    """Reshapes a convolution's weight from [out, in, taps] to [out, taps * in]."""
+    return kernel.swapaxes(1, 2).reshape(len(kernel), -1)
+
+
 def by_phase(weight: np.ndarray, rate: int, taps: int) -> np.ndarray:
     """Turns a transposed convolution's weight [in, out, kernel] into an ordinary one's [rate * out, taps * in]."""
     inputs, _, kernel = weight.shape

@@ -38,6 +38,7 @@ class Part:
 
 Rules = dict[str, Part | list[Part]]
 """Maps a parameter's dotted path to its part, or to one part for each entry of its leading axis."""
+Rule = TypeVar("Rule", bound=Part | list[Part])
 
 
 def tensor(name: str, *shape: int) -> Part:
@@ -64,6 +65,11 @@ def qkv_with_paired_rope(name: str, heads: int, *shape: int) -> Part:
         return fused[rows.reshape(-1)]
 
     return Part({name: shape}, reorder)
+
+
+def under(prefix: str, rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    """Returns a module's rules with the paths that they have once that module lies at `prefix`."""
+    return {f"{prefix}.{path}": rule for path, rule in rules.items()}
 
 
 def stacked(prefix: str, layers: Iterable[Mapping[str, Part]]) -> Rules:

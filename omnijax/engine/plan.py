@@ -237,6 +237,12 @@ def bucket_for(size: int, buckets: tuple[int, ...]) -> int:
     return next(bucket for bucket in buckets if bucket >= size)
 
 
+def half_octave_bucket(size: int, least: int) -> int:
+    """Returns the smallest of 8, 12, 16, 24, 32, 48 ... that holds `size`, starting at `least`, a power of two."""
+    power = 1 << (max(size, least) - 1).bit_length()
+    return power * 3 // 4 if least < size <= power * 3 // 4 else power
+
+
 def _generator_plan(
     stage: GeneratorStage, slots: int, pages: int, context_pages: int, typical_pages: int, *, gpu: bool
 ) -> GeneratorPlan:

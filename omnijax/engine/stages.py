@@ -61,9 +61,7 @@ class DecoderStage(TransformStage):
 
     def step(self, state: State, items: jax.Array, segments: Segments) -> tuple[State, jax.Array]:
         audio, state = self.codec.decode(items, state, segments)
-        if self.pcm16:
-            audio = jnp.clip(jnp.rint(audio * 32768), -32768, 32767).astype(jnp.int16)
-        return state, audio
+        return state, as_pcm16(audio) if self.pcm16 else audio
 
 
 class EncoderStage(TransformStage):
@@ -82,3 +80,8 @@ class EncoderStage(TransformStage):
 
     def step(self, state: State, items: jax.Array, segments: Segments) -> tuple[State, jax.Array]:
         return self.codec.encode(items, state, segments)[::-1]
+
+
+def as_pcm16(audio: jax.Array) -> jax.Array:
+    """Rounds samples to 16 bits on the device, which halves what is copied to the host."""
+    return jnp.clip(jnp.rint(audio * 32768), -32768, 32767).astype(jnp.int16)

@@ -15,7 +15,7 @@ from omnijax.convert.published import open_folder
 from omnijax.engine.batches import batch_of
 from omnijax.engine.steps import step_of
 from omnijax.families.qwen_omni.clips import ClipDecoder
-from omnijax.families.qwen_omni.speakers import read_speaker_tokens, read_speakers
+from omnijax.families.qwen_omni.speakers import read_speakers
 from omnijax.families.qwen_omni.token2wav import Token2Wav, Window, Windows, frame_noise
 from omnijax.families.qwen_omni.token2wav_weights import token2wav_config, token2wav_table
 from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS, use_implementation
@@ -48,7 +48,7 @@ def test_the_speakers_vectors(checkpoint, model, clip):
     got = np.stack([clip("text")[1], model.dit.no_voice[...]])
     np.testing.assert_allclose(got[:, :10], EXPECTED["text.speaker_vectors"], **CLOSE)
     tokens = {name: speaker.bos_token for name, speaker in read_speakers(checkpoint).items()}
-    assert tokens == read_speaker_tokens(checkpoint.file("spk_dict.pt")) and set(tokens) == {"Ethan", "Chelsie"}
+    assert set(tokens) == {"Ethan", "Chelsie"} and len(set(tokens.values())) == 2
 
 
 def test_speakers_that_do_not_fit_the_model_are_refused(checkpoint, tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.table import NameTable, Part, Rules, Shape, stacked, tensor
+from omnijax.convert.table import NameTable, Part, Rules, Shape, stacked, tensor, with_bias
 from omnijax.families.audio8 import codec
 from omnijax.families.audio8.codec import Attention, Audio8Codec, Audio8CodecConfig, Chain, Mixer, Unit
 from omnijax.families.audio8.weights import stack_rules
@@ -189,12 +189,9 @@ def _mixer_rules(mixer: Mixer, source: str) -> dict[str, Part]:
     return {
         "taps": Part({f"{source}.dwconv.conv.weight": (width, 1, codec.TAPS)}, lambda weight: weight[:, 0].T),
         "taps_bias": tensor(f"{source}.dwconv.conv.bias", width),
-        "norm.weight": tensor(f"{source}.norm.weight", width),
-        "norm.bias": tensor(f"{source}.norm.bias", width),
-        "up.weight": tensor(f"{source}.pwconv1.weight", hidden, width),
-        "up.bias": tensor(f"{source}.pwconv1.bias", hidden),
-        "down.weight": tensor(f"{source}.pwconv2.weight", width, hidden),
-        "down.bias": tensor(f"{source}.pwconv2.bias", width),
+        **with_bias("norm", f"{source}.norm", width),
+        **with_bias("up", f"{source}.pwconv1", hidden, width),
+        **with_bias("down", f"{source}.pwconv2", width, hidden),
         "scale": tensor(f"{source}.gamma", width),
     }
 

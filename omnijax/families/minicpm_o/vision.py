@@ -14,7 +14,7 @@ from flax import nnx
 
 from omnijax.backend.program import State
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.table import NameTable, Part, Rules, joined, stacked, tensor, with_bias
+from omnijax.convert.table import NameTable, Part, Rules, joined, stacked, tensor, under, with_bias
 from omnijax.engine.pipeline import Chunking, TransformStage
 from omnijax.engine.plan import TransformPlan
 from omnijax.families.minicpm_o.slicing import MAX_ASPECT, USUAL_ASPECT, Slicing
@@ -195,7 +195,7 @@ def vision_table(c: VisionConfig) -> NameTable[Vision]:
         "positions": tensor("vpm.embeddings.position_embedding.weight", c.side**2, width),
         **stacked("encoder.layers", (layer(f"vpm.encoder.layers.{index}") for index in range(c.transformer.layers))),
         **with_bias("encoder.norm", "vpm.post_layernorm", width),
-        **{f"resampler.{path}": part for path, part in _resampler_rules(c).items()},
+        **under("resampler", _resampler_rules(c)),
     }
     return NameTable(functools.partial(Vision, c), rules)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from omnijax.convert.config_file import ConfigFile
+from omnijax.convert.convolutions import weight_normed
 from omnijax.convert.table import NameTable, Part, Rules, qkv_with_paired_rope, stacked, tensor
 from omnijax.families.moss_codec.model import MossCodec, MossCodecConfig, StageConfig
 from omnijax.models.interfaces import CodecFormat
@@ -176,8 +177,9 @@ def _quantizer_rules(config: MossCodecConfig, stored: Container[str]) -> Rules:
             return {}
         gain = _spelling(stored, source, "parametrizations.weight.original0", "weight_g")
         direction = _spelling(stored, source, "parametrizations.weight.original1", "weight_v")
+        normed = {gain: (outputs, 1, 1), direction: (outputs, inputs, 1)}
         return {
-            f"{target}.weight": Part({gain: (outputs, 1, 1), direction: (outputs, inputs, 1)}, _fold_weight_norm),
+            f"{target}.weight": Part(normed, lambda *parts: weight_normed(*parts)[..., 0]),
             f"{target}.bias": tensor(f"{source}.bias", outputs),
         }
 
@@ -194,9 +196,3 @@ def _quantizer_rules(config: MossCodecConfig, stored: Container[str]) -> Rules:
         **stacked("quantizer", map(level, range(config.format.num_codebooks))),
         **projection("quantizer.output", "quantizer.output_proj", config.residual_width, config.decoder_width),
     }
-
-
-def _fold_weight_norm(gain: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    """Returns the plain matrix of a weight-normalised convolution of kernel 1."""
-    gain, direction = gain[..., 0].astype(np.float64), direction[..., 0].astype(np.float64)
-    return gain * direction / np.linalg.norm(direction, axis=1, keepdims=True)

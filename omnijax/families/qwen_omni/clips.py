@@ -8,6 +8,7 @@ import numpy as np
 
 from omnijax.backend import runtime
 from omnijax.backend.program import Program, State
+from omnijax.engine.plan import half_octave_bucket
 from omnijax.errors import InputError
 from omnijax.families.qwen_omni.bigvgan import BigVgan
 from omnijax.families.qwen_omni.dit import STEPS, Dit, Solver, advance
@@ -43,7 +44,7 @@ class ClipDecoder:
             raise InputError(f"noise must be [{frames} or more, {config.mel_dim}], not {list(noise.shape)}", "noise")
         if not frames:
             return noise[:0]
-        padded = _bucket(-(-frames // config.block)) * config.block
+        padded = half_octave_bucket(-(-frames // config.block), _LEAST_BLOCKS) * config.block
         x = jax.device_put(np.pad(noise[:frames], ((0, padded - frames), (0, 0)))[None])
         clip = np.pad(np.asarray(codes, np.int32), (0, padded // config.repeats - len(codes)))[None]
         given = clip, np.array([len(codes)], np.int32), np.asarray(voice, np.float32)[None]
@@ -74,9 +75,3 @@ def _step(solver: Solver, dit: Dit, x: jax.Array, inputs: tuple[jax.Array, ...])
 
 def _voice(vocoder: BigVgan, state: State, inputs: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
     return state, vocoder(*inputs)
-
-
-def _bucket(blocks: int) -> int:
-    """Returns the least of 8, 12, 16, 24, 32, 48 ... that holds so many blocks."""
-    power = 1 << (max(blocks, _LEAST_BLOCKS) - 1).bit_length()
-    return power * 3 // 4 if _LEAST_BLOCKS < blocks <= power * 3 // 4 else power

@@ -5,7 +5,6 @@ The encoder, an ECAPA-TDNN, runs once for each speaker as the model loads, so it
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -118,11 +117,6 @@ class SpeakerEncoder:
         """Returns the vector of no speaker, given the encoder's tensors. A mel of zeros gives it at any length."""
         encoded = self.encode(np.zeros((2, self.mel_dim)), dict(zip(self.tensors, tensors, strict=True)).__getitem__)
         return np.concatenate([encoded, np.zeros(self.given_width, np.float32)])
-
-
-def read_speaker_tokens(path: Path) -> dict[str, int]:
-    """Returns each speaker's text token by name, from the speakers' file alone."""
-    return _tokens(GroupedTorchFile(path))
 
 
 def read_speakers(checkpoint: Checkpoint) -> dict[str, Speaker]:

@@ -5,10 +5,9 @@ from collections.abc import Container
 
 import numpy as np
 
-from omnijax.convert.audio_encoder import taps_side_by_side
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.convolutions import by_phase
-from omnijax.convert.table import NameTable, Part, Rules, Shape, tensor
+from omnijax.convert.convolutions import by_phase, taps_side_by_side
+from omnijax.convert.table import NameTable, Part, Rules, Shape, tensor, under, with_bias
 from omnijax.families.qwen_omni.bigvgan import OUTER_TAPS, BigVganConfig
 from omnijax.families.qwen_omni.dit import TIMES, DitConfig
 from omnijax.families.qwen_omni.speakers import SpeakerEncoder
@@ -33,8 +32,7 @@ def token2wav_table(
     config = token2wav_config(settings, times)
     encoder = SpeakerEncoder.read(settings.section("token2wav_config").section("dit_config"))
     vocoder, activations = _vocoder_rules(config.vocoder)
-    rules = {f"dit.{path}": rule for path, rule in _dit_rules(config.dit, encoder).items()}
-    rules |= {f"vocoder.{path}": rule for path, rule in vocoder.items()}
+    rules = under("dit", _dit_rules(config.dit, encoder)) | under("vocoder", vocoder)
     filters = (f"{name}.{way}sample.filter" for name in activations for way in ("up", "down"))
     unused: dict[str, Shape] = {name: (1, 1, 12) for name in filters if name in stored}
     unused[f"{_DIT}.rotary_embed.inv_freq"] = (config.dit.head_dim // 2,)
@@ -87,10 +85,6 @@ def _linear(name: str, outputs: int, inputs: int) -> dict[str, Shape]:
     return {f"{_DIT}.{name}.weight": (outputs, inputs), f"{_DIT}.{name}.bias": (outputs,)}
 
 
-def _plain(path: str, tensors: dict[str, Shape]) -> Rules:
-    return {f"{path}.{name.rpartition('.')[2]}": tensor(name, *shape) for name, shape in tensors.items()}
-
-
 def _dit_rules(c: DitConfig, encoder: SpeakerEncoder) -> Rules:
     clock = _linear("time_embed.time_mlp.0", c.width, _TIME_FEATURES)
     clock |= _linear("time_embed.time_mlp.2", c.width, c.width)
@@ -118,7 +112,7 @@ def _dit_rules(c: DitConfig, encoder: SpeakerEncoder) -> Rules:
         "voice_in.weight": columns(np.concatenate([encoded, given])),
         "voice_in.bias": tensor(f"{_DIT}.input_embed.proj.bias", c.width),
         **modulations("norm_out.linear", "norm.weight", "norm.bias"),
-        **_plain("state_out", _linear("proj_out", c.mel_dim, c.width)),
+        **with_bias("state_out", f"{_DIT}.proj_out", c.mel_dim, c.width),
     }
     inner, by_head = c.heads * c.head_dim, functools.partial(_by_head, c)
     for index in range(c.layers):
@@ -127,9 +121,9 @@ def _dit_rules(c: DitConfig, encoder: SpeakerEncoder) -> Rules:
             rules[f"{target}.qkv.{kind}"] = Part({f"{_DIT}.{source}.attn.to_{x}.{kind}": shape for x in "qkv"}, by_head)
         timed = (f"{target}.{half}_{x}" for half in ("attention", "ffn") for x in ("norm.bias", "norm.weight", "scale"))
         rules |= {
-            **_plain(f"{target}.out", _linear(f"{source}.attn.to_out.0", c.width, inner)),
-            **_plain(f"{target}.up", _linear(f"{source}.ff.ff.0", c.ffn_width, c.width)),
-            **_plain(f"{target}.down", _linear(f"{source}.ff.ff.3", c.width, c.ffn_width)),
+            **with_bias(f"{target}.out", f"{_DIT}.{source}.attn.to_out.0", c.width, inner),
+            **with_bias(f"{target}.up", f"{_DIT}.{source}.ff.ff.0", c.ffn_width, c.width),
+            **with_bias(f"{target}.down", f"{_DIT}.{source}.ff.ff.3", c.width, c.ffn_width),
             **modulations(f"{source}.attn_norm.linear", *timed),
         }
     return rules

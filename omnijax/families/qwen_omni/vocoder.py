@@ -11,6 +11,7 @@ from omnijax.backend.program import State
 from omnijax.engine.pipeline import Chunking, Overlap, WindowStage
 from omnijax.engine.plan import TransformPlan
 from omnijax.engine.request import TransformInput
+from omnijax.engine.stages import as_pcm16
 from omnijax.errors import InputError
 from omnijax.families.qwen_omni.clips import ClipDecoder
 from omnijax.families.qwen_omni.token2wav import Token2Wav, Token2WavConfig, Window, frame_noise
@@ -65,7 +66,7 @@ class VocoderStage(WindowStage):
         sound = self.model.window(window)
         audio = sound.samples.reshape(len(items), -1, config.code_samples, 1)
         if self.pcm16:
-            audio = jnp.clip(jnp.rint(audio * 32768), -32768, 32767).astype(jnp.int16)
+            audio = as_pcm16(audio)
         return state.at[jnp.where(segments.total > 0, segments.slot, len(state))].set(sound.kept, mode="drop"), audio
 
 

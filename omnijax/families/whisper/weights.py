@@ -13,7 +13,7 @@ from omnijax.convert.audio_encoder import (
     stack_rules,
 )
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.table import NameTable, Part, Rules, tensor
+from omnijax.convert.table import NameTable, Part, Rules, tensor, under
 from omnijax.families.whisper.model import Whisper, WhisperConfig
 
 _HEAD = "proj_out.weight"
@@ -48,5 +48,5 @@ def whisper_table(settings: ConfigFile, stored: Container[str]) -> NameTable[Whi
     }
     for layer in range(config.decoder.layers):
         parts = projections(f"model.decoder.layers.{layer}.encoder_attn", "kv", shape[1])
-        rules |= {f"keys_values.{layer}.{path}": part for path, part in parts.items()}
+        rules |= under(f"keys_values.{layer}", parts)
     return NameTable(functools.partial(Whisper, config), rules)

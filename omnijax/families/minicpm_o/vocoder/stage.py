@@ -12,8 +12,9 @@ import numpy as np
 from omnijax.backend import runtime
 from omnijax.backend.program import Program, State
 from omnijax.engine.pipeline import Chunking, Overlap, WindowStage
-from omnijax.engine.plan import TransformPlan, bucket_for
+from omnijax.engine.plan import TransformPlan, bucket_for, half_octave_bucket
 from omnijax.engine.request import TransformInput
+from omnijax.engine.stages import as_pcm16
 from omnijax.errors import InputError
 from omnijax.families.minicpm_o.vocoder.code_encoder import AHEAD_CODES, CODE_FRAMES
 from omnijax.families.minicpm_o.vocoder.model import (
@@ -110,7 +111,7 @@ class VocoderStage(WindowStage):
         slots, sound = self.vocoder.step(slots, calls)
         audio = jnp.where(is_first, jnp.roll(sound.samples, -_LAG_CODES * CODE_SAMPLES, axis=1), sound.samples)
         if self.pcm16:
-            audio = jnp.clip(jnp.rint(audio * 32768), -32768, 32767).astype(jnp.int16)
+            audio = as_pcm16(audio)
         return (slots, frames), audio.reshape(len(items), -1, CODE_SAMPLES, 1)
 
 
@@ -142,6 +143,5 @@ class WholeClips:
 
 
 def _bucket(codes: int) -> int:
-    """Returns one of two sizes in each octave, so that few are ever compiled."""
-    power = max(1 << (codes - 1).bit_length(), _LEAST_WHOLE_CODES)
-    return bucket_for(codes, (power * 3 // 4, power)) if power > 2 * _LEAST_WHOLE_CODES else power
+    """Returns the length that a whole reply is padded to, so that few are ever compiled."""
+    return _LEAST_WHOLE_CODES if codes <= _LEAST_WHOLE_CODES else half_octave_bucket(codes, 2 * _LEAST_WHOLE_CODES)

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import yaml
 
-from omnijax.convert.audio_encoder import taps_side_by_side
 from omnijax.convert.config_file import ConfigFile
-from omnijax.convert.convolutions import by_phase, weight_normed
-from omnijax.convert.table import NameTable, Part, Rules, Shape, joined, stacked, tensor, with_bias
+from omnijax.convert.convolutions import by_phase, taps_side_by_side, weight_normed
+from omnijax.convert.table import NameTable, Part, Rules, Shape, joined, stacked, tensor, under, with_bias
 from omnijax.errors import CheckpointError
 from omnijax.families.minicpm_o.vocoder import hift
 from omnijax.families.minicpm_o.vocoder.code_encoder import (
@@ -109,12 +108,8 @@ def vocoder_config(settings: ConfigFile, shapes: Mapping[str, Shape], where: str
 
 def vocoder_table(config: VocoderConfig) -> NameTable[Vocoder]:
     """Returns the name table. What depends only on the time is computed as it loads, and its layers are not kept."""
-    parts = {
-        "encoder": _encoder_rules(config.encoder),
-        "flow": _flow_rules(config.flow),
-        "hift": _hift_rules(config.hift),
-    }
-    rules = {f"{name}.{path}": rule for name, own in parts.items() for path, rule in own.items()}
+    rules = under("encoder", _encoder_rules(config.encoder)) | under("flow", _flow_rules(config.flow))
+    rules |= under("hift", _hift_rules(config.hift))
     rules |= with_bias("speaker", "spk_embed_affine_layer", config.flow.mel_dim, config.speaker_width)
     # The authors draw this table when they build the model, so any will do.
     rules["noise"] = Part({}, lambda: np.random.default_rng(0).standard_normal((NOISE_FRAMES, config.flow.mel_dim)))

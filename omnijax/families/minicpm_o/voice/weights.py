@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from omnijax.convert.audio_encoder import taps_side_by_side
+from omnijax.convert.convolutions import taps_side_by_side
 from omnijax.convert.onnx_file import Node
-from omnijax.convert.table import NameTable, Part, Rules, Shape, stacked, tensor
+from omnijax.convert.table import NameTable, Part, Rules, Shape, stacked, tensor, under
 from omnijax.errors import CheckpointError
 from omnijax.families.minicpm_o.voice import speaker, speech_tokenizer
 from omnijax.families.minicpm_o.voice.encoder import VoiceEncoder, VoiceEncoderConfig
@@ -66,8 +66,8 @@ class Graph:
 def voice_encoder_table(tokenizer: Graph, campplus: Graph) -> NameTable[VoiceEncoder]:
     """Returns the name table, with every size from the two graphs."""
     config = VoiceEncoderConfig(_tokenizer_config(tokenizer), _speaker_config(campplus))
-    rules = {f"tokenizer.{path}": rule for path, rule in _tokenizer_rules(config.tokenizer, tokenizer).items()}
-    rules |= {f"speaker.{path}": rule for path, rule in _speaker_rules(config.speaker, campplus).items()}
+    rules = under("tokenizer", _tokenizer_rules(config.tokenizer, tokenizer))
+    rules |= under("speaker", _speaker_rules(config.speaker, campplus))
     unused = tokenizer.other_constants() | campplus.other_constants()
     return NameTable(functools.partial(VoiceEncoder, config), rules, unused)
 
