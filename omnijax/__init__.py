@@ -14,7 +14,8 @@ from omnijax.options import Options
 if TYPE_CHECKING:
     from omnijax.api import Chat, Generation, Reply, Speech, Talker, TextToSpeech, Transcriber
     from omnijax.api.chat_loading import load_chat
-    from omnijax.api.loading import load, load_codec, load_talker, load_transcriber
+    from omnijax.api.loading import load, load_codec, load_talker
+    from omnijax.api.transcriber_loading import load_transcriber
     from omnijax.engine.codec import Codec
     from omnijax.listening.transcript import Transcript, Word
 
@@ -59,7 +60,7 @@ _HOMES = {
     "load_chat": "api.chat_loading",
     "load_codec": "api.loading",
     "load_talker": "api.loading",
-    "load_transcriber": "api.loading",
+    "load_transcriber": "api.transcriber_loading",
 }
 
 

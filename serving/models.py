@@ -5,7 +5,8 @@ from typing import Any
 
 from omnijax.api import TextToSpeech
 from omnijax.api.chat_loading import load_chat, remote_chat
-from omnijax.api.loading import load, load_prompts, load_random, load_transcriber, remote_transcriber
+from omnijax.api.loading import load, load_prompts, load_random
+from omnijax.api.transcriber_loading import load_transcriber, remote_transcriber
 from omnijax.engine.client import EngineClient
 from omnijax.errors import InputError
 from omnijax.families.pairing import checked_pair

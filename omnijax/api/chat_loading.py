@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 from omnijax.api.chat import Chat
 from omnijax.api.chat_memory import divide_memory
-from omnijax.api.loading import transcriber_beside
-from omnijax.api.preparing import announce, served_name, uses_graphs
+from omnijax.api.load_choices import announce, served_name, uses_graphs
+from omnijax.api.transcriber_loading import transcriber_beside
 from omnijax.backend import runtime
 from omnijax.chat.model import ChatModel
 from omnijax.convert.checkpoint import Checkpoint

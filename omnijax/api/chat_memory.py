@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 
-from omnijax.api.preparing import checked_streams, default_streams
+from omnijax.api.load_choices import checked_streams, default_streams
 from omnijax.backend import runtime
 from omnijax.duplex import plan as duplex_plan
 from omnijax.duplex.model import DuplexModel

@@ -1,49 +1,43 @@
-"""Puts a model together: finds its files, plans its memory, loads its weights and starts its engine."""
+"""Puts a model that speaks together: finds its files, plans its memory, loads its weights and starts its engine."""
 
 import concurrent.futures
-import functools
 import logging
 import os
 import tempfile
-import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
 import jax
 from jax.typing import DTypeLike
 
-from omnijax.api.preparing import announce, checked_streams, default_streams, served_name, uses_graphs
+from omnijax.api.load_choices import announce, checked_streams, default_streams, served_name, uses_graphs
 from omnijax.api.research import checked_adjustment
 from omnijax.api.talker import Talker
 from omnijax.api.text_to_speech import TextToSpeech
-from omnijax.api.transcriber import DEFAULT_TRANSCRIBER, Transcriber
+from omnijax.api.transcriber import Transcriber
+from omnijax.api.transcriber_loading import transcriber_beside, transcriber_loader
 from omnijax.backend import runtime
 from omnijax.convert.checkpoint import Checkpoint
 from omnijax.convert.quantizing import int8_table, load_quantized, quantized_shapes
 from omnijax.convert.table import NameTable
-from omnijax.engine.client import EngineClient, EngineInfo
+from omnijax.engine.client import EngineInfo
 from omnijax.engine.codec import Codec
 from omnijax.engine.local import LocalEngine
 from omnijax.engine.plan import context_rows, make_plan
 from omnijax.errors import CheckpointError, InputError
 from omnijax.families.pairing import checked_pair
-from omnijax.families.random_models import random_tables, random_transcriber, write_talker_files
-from omnijax.families.registry import PROMPT_BUILDERS, checked_table, family_of, with_variant
-from omnijax.families.sources import Source, open_model, open_part, open_source, part_of, with_codec
-from omnijax.listening.listener import Listener
+from omnijax.families.random_models import random_tables, write_talker_files
+from omnijax.families.registry import checked_table, family_of, prompts_of, with_variant
+from omnijax.families.sources import Source, open_model, open_source, part_of, with_codec
 from omnijax.models.interfaces import TalkerModel
 from omnijax.models.sampling import AdjustLogits
 from omnijax.options import checked_options
 from omnijax.speech.prompting import RequestMaker
-from omnijax.text.tokenizer import open_tokenizer
 from omnijax.voices.store import VoiceStore
 
 logger = logging.getLogger(__name__)
 
 _QUANTIZED = {"fp8": "an fp8 backbone", "int8": "int8 weights"}
-_CPU_WINDOWS, _GPU_WINDOWS, _GPU_SERVER_WINDOWS = 4, 32, 128
-_CPU_WINDOWS_BESIDE_SPEECH, _GPU_WINDOWS_BESIDE_SPEECH = 2, 16
 
 
 def load(
@@ -96,7 +90,7 @@ def load(
         served_name(model), tables, talker_files, codec_files, dtype, max_streams, for_server, quantize, adjust_logits
     )
     _join(tts, ears)
-    tts.load_transcriber = None if for_server else _transcriber_loader(dtype)
+    tts.load_transcriber = None if for_server else transcriber_loader(dtype)
     tts.speakers.store = VoiceStore(voices_dir)
     return tts
 
@@ -117,27 +111,6 @@ def load_random(
         files = write_talker_files(name, Path(folder))
         ears = transcriber_beside(transcriber, dtype, for_server, random_weights=True)
         return _join(_assemble(name, tables, files, files, dtype, max_streams, for_server, quantize), ears)
-
-
-def transcriber_beside(
-    model: Source | None, dtype: DTypeLike, for_server: bool, *, random_weights: bool = False
-) -> Transcriber | None:
-    """Loads the transcriber of another model. It comes first, so the other plans for what is left."""
-    if model is None:
-        return None
-    streams = _GPU_WINDOWS_BESIDE_SPEECH if runtime.on_gpu() else _CPU_WINDOWS_BESIDE_SPEECH
-    return load_transcriber(model, dtype, max_streams=streams, for_server=for_server, random_weights=random_weights)
-
-
-def _transcriber_loader(dtype: DTypeLike) -> Callable[[Source], Transcriber]:
-    """Returns a function that loads each transcriber once, whichever threads ask for it."""
-    lock, load_once = threading.Lock(), functools.cache(lambda model: transcriber_beside(model, dtype, False))
-
-    def locked(model: Source) -> Transcriber:
-        with lock:
-            return cast(Transcriber, load_once(os.fspath(model)))
-
-    return locked
 
 
 def _join(tts: TextToSpeech, ears: Transcriber | None) -> TextToSpeech:
@@ -241,55 +214,6 @@ def load_codec(path: Source, dtype: DTypeLike | None = "float32") -> Codec:
     return Codec(checked_table(files).load(files, dtype))
 
 
-def load_transcriber(
-    model: Source = DEFAULT_TRANSCRIBER,
-    dtype: DTypeLike | None = None,
-    *,
-    max_streams: int | None = None,
-    for_server: bool = False,
-    random_weights: bool = False,
-) -> Transcriber:
-    """Loads a model that turns speech into text. Programs compile as they are first used, and stay in a cache on disk.
-
-    Args:
-        model: An alias (see docs/transcribing.md), a hub id, or a published or converted folder.
-        dtype: "float32" or "bfloat16". By default bfloat16 on a GPU and float32 on a CPU.
-        max_streams: The most windows of 30 s that are decoded at once. By default 32 on a GPU and 4 on a CPU.
-        for_server: Raises that 32 to 128. `warm_up` then captures the steps as CUDA graphs, and nothing else in the
-            process may use the GPU while it does.
-        random_weights: Downloads nothing, and makes random weights at the sizes of the alias `model`, for timing.
-    """
-    dtype, gpu = runtime.resolve_dtype(dtype), runtime.on_gpu()
-    streams = checked_streams(
-        max_streams, (_GPU_SERVER_WINDOWS if for_server else _GPU_WINDOWS) if gpu else _CPU_WINDOWS
-    )
-    files, table, listener = _open_transcriber(model, dtype, random_weights)
-    plan = listener.plan(runtime.free_bytes(), max_streams=streams, gpu=gpu)
-    announce(dtype)
-    runtime.enable_compilation_cache()
-    loaded = table.load(files.sampled()[0], dtype)
-    engine = LocalEngine(listener.pipeline(loaded), plan, graphs=uses_graphs(for_server))
-    return Transcriber(served_name(model), loaded, listener, engine)
-
-
-def remote_transcriber(model: Source, random_weights: bool, engine: EngineClient) -> Transcriber:
-    """Returns a transcriber without its weights, for a process that uses another's engine."""
-    _, table, listener = _open_transcriber(model, "float32", random_weights)
-    return Transcriber(served_name(model), table.abstract("float32"), listener, engine)
-
-
-def _open_transcriber(model: Source, dtype: DTypeLike, random_weights: bool) -> tuple[Checkpoint, NameTable, Listener]:
-    with tempfile.TemporaryDirectory() as folder:
-        table: NameTable
-        if random_weights:
-            files, table = random_transcriber(os.fspath(model), Path(folder))
-        else:
-            table = checked_table(files := open_part(model, "transcriber"))
-        make_listener = family_of(files.config).listener
-        assert make_listener
-        return files, table, make_listener(table.abstract(dtype), files)
-
-
 def _shapes(table: NameTable, dtype: DTypeLike, quantize: str | None) -> TalkerModel:
     """Returns the talker as it will be once loaded, with shapes in place of its weights."""
     return quantized_shapes(table, dtype) if quantize == "fp8" else table.abstract(dtype)
@@ -315,13 +239,10 @@ def _check_quantize(quantize: str | None) -> None:
 
 
 def _request_maker(files: Checkpoint, model: TalkerModel, context_rows: int) -> RequestMaker:
-    tokenizer = open_tokenizer(files.tokenizer_file())
+    prompts = prompts_of(files, model)
     generation = files.optional_settings("generation_config.json")
     names = ("temperature", "top_k", "top_p", "repetition_penalty")
-    if (kind := files.variant or files.config.get("model_type")) not in PROMPT_BUILDERS:
-        raise CheckpointError(f"{files.name}: its family has no prompts for {kind!r}; add them to its Family record")
     try:
-        prompts = PROMPT_BUILDERS[kind](model, tokenizer)
         defaults = checked_options({name: generation.get(f"audio_{name}") for name in names})
     except ValueError as error:
         raise CheckpointError(f"{files.name}: {error}") from None

@@ -54,7 +54,7 @@ def transcribe(
         raise InputError("standard input is a terminal; pipe a file in, or name one")
     if not is_piped and not file.is_fifo():
         next(mono_blocks(file, 16000), None)  # A wrong file is refused before the model is downloaded.
-    from omnijax.api.loading import load_transcriber
+    from omnijax.api.transcriber_loading import load_transcriber
 
     ears, shown_at = load_transcriber(model, dtype), time.monotonic()
 

@@ -40,7 +40,7 @@ def add(
         data = file.read(MAX_CLIP_BYTES + 1)
 
     def hear() -> str:
-        from omnijax.api.loading import DEFAULT_TRANSCRIBER, load_transcriber
+        from omnijax.api.transcriber_loading import DEFAULT_TRANSCRIBER, load_transcriber
 
         return load_transcriber(transcriber or DEFAULT_TRANSCRIBER, max_streams=1).transcript_of(data, "ref_audio")
 

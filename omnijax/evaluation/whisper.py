@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from omnijax.api.loading import load_transcriber
+from omnijax.api.transcriber_loading import load_transcriber
 from omnijax.audio.long_clips import mono_blocks
 from omnijax.listening.loudness import pieces
 from omnijax.listening.steps import start

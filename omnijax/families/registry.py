@@ -12,7 +12,10 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
 from omnijax.families.family import Family
+from omnijax.models.interfaces import TalkerModel
 from omnijax.models.layers import Init
+from omnijax.speech.prompt import PromptBuilder
+from omnijax.text.tokenizer import open_tokenizer
 
 _FOLDERS = (
     "moss_local",
@@ -59,6 +62,17 @@ def with_variant(talker: Checkpoint, variant: str | None) -> Checkpoint:
     if (chosen := re.sub(r"[-.]", "_", str(named).lower())) not in family.variants:
         raise CheckpointError(f"there is no variant {named!r}; choose from {choices}")
     return dataclasses.replace(talker, variant=chosen)
+
+
+def prompts_of(talker: Checkpoint, model: TalkerModel) -> PromptBuilder:
+    """Returns the prompt builder of a talker whose variant is set. `model` needs no weights."""
+    tokenizer = open_tokenizer(talker.tokenizer_file())
+    if (kind := talker.variant or talker.config.get("model_type")) not in PROMPT_BUILDERS:
+        raise CheckpointError(f"{talker.name}: its family has no prompts for {kind!r}; add them to its Family record")
+    try:
+        return PROMPT_BUILDERS[kind](model, tokenizer)
+    except ValueError as error:
+        raise CheckpointError(f"{talker.name}: {error}") from None
 
 
 def checked_table(checkpoint: Checkpoint) -> NameTable:

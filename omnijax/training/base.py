@@ -14,11 +14,10 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.store import is_store
 from omnijax.convert.table import NameTable
 from omnijax.errors import CheckpointError
-from omnijax.families.registry import PROMPT_BUILDERS, checked_table, family_of, with_variant
+from omnijax.families.registry import checked_table, family_of, prompts_of, with_variant
 from omnijax.families.sources import ALIASES, check_role, named_codec, open_source, part_of, with_codec
 from omnijax.models.interfaces import TalkerModel
 from omnijax.speech.prompt import PromptBuilder
-from omnijax.text.tokenizer import open_tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +30,7 @@ class Base:
 
     def prompts(self) -> PromptBuilder:
         """Returns the prompt builder that serving uses for this talker."""
-        builder = PROMPT_BUILDERS[self.talker.variant or self.talker.config.get("model_type")]
-        try:
-            return builder(self.table.abstract("float32"), open_tokenizer(self.talker.tokenizer_file()))
-        except ValueError as error:
-            raise CheckpointError(f"{self.talker.name}: {error}") from None
+        return prompts_of(self.talker, self.table.abstract("float32"))
 
     def open_codec(self) -> Checkpoint:
         """Opens the talker's codec, and downloads it if need be."""

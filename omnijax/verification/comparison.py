@@ -14,9 +14,8 @@ from omnijax.convert.config_file import ConfigFile
 from omnijax.convert.export import export
 from omnijax.errors import CheckpointError
 from omnijax.families.pairing import checked_pair
-from omnijax.families.registry import PROMPT_BUILDERS, family_of, with_variant
+from omnijax.families.registry import family_of, prompts_of, with_variant
 from omnijax.families.sources import open_model, open_source
-from omnijax.text.tokenizer import open_tokenizer
 from omnijax.verification.checks import Check
 from omnijax.verification.codecs import codec_checks
 from omnijax.verification.minicpm_o import minicpm_checks
@@ -91,13 +90,13 @@ def compare(
         codec_folder = folder("talker" if is_bundled else "codec") if is_mimi or not codec_reason else None
         if talker is not None:
             files = parts["talker"]
-            theirs = _TALKERS[kind := files.config.get("model_type")]
+            theirs = _TALKERS[files.config.get("model_type")]
             reason = theirs.lacks_code(files) if trust_remote_code else _UNTRUSTED
             folders = None if reason else folder("talker"), codec_folder if codec or files.converted_in else None
             yield from talker_checks(
                 lambda: theirs(files, talker.config, *folders),
                 lambda: load_talker(model, dtype, variant=variant),
-                PROMPT_BUILDERS[files.variant or kind](talker, open_tokenizer(files.tokenizer_file())),
+                prompts_of(files, talker),
                 reason,
                 bound,
             )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from omnijax.api import Transcriber
-from omnijax.api.loading import load_transcriber
+from omnijax.api.transcriber_loading import load_transcriber
 from omnijax.engine.plan import pages_for
 from omnijax.families.whisper.model import Whisper
 from omnijax.listening.steps import start

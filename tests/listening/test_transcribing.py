@@ -16,7 +16,7 @@ from tests.listening.support import RATE, silence, spoken
 
 @pytest.fixture
 def transcribe(ears, monkeypatch):
-    monkeypatch.setattr("omnijax.api.loading.load_transcriber", lambda model, dtype: ears)
+    monkeypatch.setattr("omnijax.api.transcriber_loading.load_transcriber", lambda model, dtype: ears)
     return lambda *arguments, **more: CliRunner().invoke(app, ["transcribe", *map(str, arguments)], **more)
 
 
@@ -71,7 +71,7 @@ def test_the_command_prints_or_saves(real_mimi, transcribe, tmp_path):
 
 
 def test_the_command_refuses_before_it_loads_a_model(tmp_path, monkeypatch):
-    monkeypatch.delattr("omnijax.api.loading.load_transcriber")
+    monkeypatch.delattr("omnijax.api.transcriber_loading.load_transcriber")
     (clip := tmp_path / "a.txt").write_text("words")
     for arguments, message in (
         ([clip], "is not audio"),

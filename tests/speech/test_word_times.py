@@ -65,7 +65,7 @@ def test_a_stream_a_file_and_the_command_agree(demo, ears, tmp_path, monkeypatch
 
 
 def test_the_command_stores_and_shows_a_voices_transcript(real_mimi, ears, tmp_path, monkeypatch):
-    monkeypatch.setattr("omnijax.api.loading.load_transcriber", lambda model, max_streams: ears)
+    monkeypatch.setattr("omnijax.api.transcriber_loading.load_transcriber", lambda model, max_streams: ears)
     (clip := tmp_path / "a.wav").write_bytes(wav_bytes(spoken(0)[None], RATE))
     result = CliRunner().invoke(
         app, ["voices", "add", "anna", str(clip), "--transcribe", "--voices-dir", str(tmp_path)]
