@@ -1,4 +1,4 @@
-"""The calls that look inside a talker and change it, which `Talker` and `TextToSpeech` share."""
+"""Defines the calls that look inside a talker and change it, which `Talker` and `TextToSpeech` share."""
 
 import collections
 import math

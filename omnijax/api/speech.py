@@ -1,4 +1,4 @@
-"""A finished utterance, in memory."""
+"""Holds a finished utterance, in memory."""
 
 import dataclasses
 import os

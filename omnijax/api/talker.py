@@ -1,4 +1,4 @@
-"""The object that `omnijax.load_talker` returns."""
+"""Defines `Talker`, which `omnijax.load_talker` returns."""
 
 import logging
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The object that `omnijax.load` returns."""
+"""Defines `TextToSpeech`, which `omnijax.load` returns."""
 
 import contextlib
 import hashlib

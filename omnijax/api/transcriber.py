@@ -1,4 +1,4 @@
-"""The object that `omnijax.load_transcriber` returns."""
+"""Defines `Transcriber`, which `omnijax.load_transcriber` returns."""
 
 import collections
 import concurrent.futures

@@ -24,5 +24,5 @@ class LazyMedium:
             yield from self.items()
 
     def rows(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """Joins the outputs of those requests into [tokens, width]."""
+        """Joins the encoder's outputs, one for each of `requests`, into [tokens, width]."""
         return np.concatenate([output.reshape(-1, output.shape[-1]) for output in outputs])[: self.tokens]

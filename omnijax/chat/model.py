@@ -46,7 +46,7 @@ class Medium(Protocol):
         """Decodes it to the items of each of its encoder's requests."""
 
     def rows(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """Joins the outputs of those requests into its vectors, [tokens, width]."""
+        """Joins the encoder's outputs, one for each of `requests`, into the medium's vectors, [tokens, width]."""
 
 
 class Run(NamedTuple):

@@ -1,4 +1,4 @@
-"""The record by which a family's folder describes itself to the rest of the project."""
+"""Defines the record by which a family's folder describes itself to the rest of the project."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any, Literal, NamedTuple

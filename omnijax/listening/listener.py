@@ -1,4 +1,4 @@
-"""What the rest of the project knows of a family that transcribes."""
+"""Defines what the rest of the project knows of a family that transcribes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol

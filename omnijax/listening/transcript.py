@@ -1,4 +1,4 @@
-"""What a transcriber returns."""
+"""Defines what a transcriber returns."""
 
 import dataclasses
 import itertools

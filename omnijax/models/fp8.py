@@ -1,4 +1,4 @@
-"""Matrix products in 8-bit floats, with a scale for each row of both operands.
+"""Computes matrix products in 8-bit floats, with a scale for each row of both operands.
 
 A scale for each row keeps a stream's result independent of the streams beside it.
 """

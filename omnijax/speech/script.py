@@ -1,4 +1,4 @@
-"""The rules by which texts are spoken piece after piece: what is asked for next, tried again, or cut off."""
+"""Decides, as a text is spoken piece after piece, what is asked for next, tried again, or cut off."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""The published sizes, for random weights. A real checkpoint's sizes always come from its own files."""
+"""Holds the published sizes, for random weights. A real checkpoint's sizes always come from its own files."""
 
 from typing import Any
 

@@ -141,7 +141,7 @@ class Vocoder(nnx.Module):
         self.source_noise = jnp.asarray(source, jnp.float32)
 
     def empty_state(self, slots: int, voice_frames: int) -> VocoderState:
-        """Returns that many slots, each with room for a voice of `voice_frames`, or for a turn in such a voice."""
+        """Returns empty slots, each with room for a voice of `voice_frames`, or for a turn in such a voice."""
         cache = self.flow.empty_cache(slots, _slot_rows(voice_frames))
         return VocoderState(cache, self._empty_carried(slots, voice_frames + EXTRA_FRAMES))
 
