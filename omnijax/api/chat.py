@@ -151,6 +151,8 @@ class Chat:
         ref_audio: Any = None,
         greedy: bool = False,
         seed: int | None = None,
+        *,
+        voice: str | None = None,
         **options: Any,
     ) -> DuplexSession:
         """Opens a conversation in which the model listens while it speaks.
@@ -160,11 +162,14 @@ class Chat:
             ref_audio: A clip of the voice, which the model also hears. Without one it speaks in its sample voice.
             greedy: Takes the likeliest token and code everywhere.
             seed: Fixes the text, the codes and the noise. It is random by default.
+            voice: The name of a stored voice, whose clip is used if there is no `ref_audio`.
             options: The other fields of `DuplexOptions`.
         """
         if not self.conversations:
             raise InputError(f"{self.name} does not converse in full duplex; use reply or stream, or load minicpm-o")
         self.engine.use_changed_weights()
+        if voice and ref_audio is None:
+            ref_audio = self.turns.clip_of(voice)
         given = {"instructions": instructions, "greedy": greedy, "seed": seed, **options}
         return DuplexSession(self.conversations, self.conversations.options(given), ref_audio)
 

@@ -74,6 +74,10 @@ class TurnMaker:
         request = Request(inputs=inputs, outputs=(THINKER, VOCODER), streamed=streamed)
         return Turn(request, engine, options, len(prompt.rows), dict(media_tokens), has_system)
 
+    def clip_of(self, voice: str) -> bytes | None:
+        """Returns the clip of a stored voice, or None for one of the model's own. Raises for any other name."""
+        return self._stored_clip(self._voice(voice))
+
     def _voice(self, name: str) -> str:
         voices, folded = self.prompts.voices, name.strip().casefold()
         if known := next((voice for voice in voices if voice.casefold() == folded), None):
@@ -84,7 +88,7 @@ class TurnMaker:
             return stored.name
         if folded in OPENAI_VOICES:
             return voices[OPENAI_VOICES.index(folded) % len(voices)]
-        others = " and those that are stored (`omnijax voices list`)" * self.prompts.clones_voices
+        others = " and those that are stored with `omnijax voices add`" * self.prompts.clones_voices
         raise InputError(f"there is no voice {described(name)}; the voices are {', '.join(voices)}{others}", "voice")
 
     def _stored_clip(self, name: str) -> bytes | None:

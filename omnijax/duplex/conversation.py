@@ -130,7 +130,8 @@ class Conversation:
         array, size = np.asarray(samples), self._prompts.unit_samples
         if array.shape not in ((size,), (1, size), (size, 1)) or not (array.dtype.kind == "f" or array.dtype == "i2"):
             wanted = f"{size} mono samples at {self._prompts.input_rate} Hz, as floats or int16"
-            raise InputError(f"a unit is {wanted}, not {array.dtype} {list(array.shape)}", "samples")
+            given = f"{array.dtype} {list(array.shape)}" if array.ndim else type(samples).__name__
+            raise InputError(f"a unit is {wanted}, not {given}", "samples")
         array = array.reshape(size).astype(np.float32) / np.float32(32768 if array.dtype == "i2" else 1)
         if not np.abs(array).max() <= _LOUDEST:
             raise InputError("a unit's samples must be finite, with full scale at 1", "samples")

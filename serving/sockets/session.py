@@ -31,6 +31,7 @@ class Session(abc.ABC):
     def __init__(self, service: BaseService, socket: fastapi.WebSocket) -> None:
         self.service, self._socket, self.id = service, socket, socket.scope["request_id"]
         self.idle_limit_s: float = limits.IDLE_S
+        self.has_said_goodbye = False  # The client has closed the socket on purpose.
         self._active_at, self._handling = time.monotonic(), False
         self._key, self._bad_messages = current_key.get(), RateLimit(*limits.BAD_MESSAGES)
 
@@ -69,7 +70,10 @@ class Session(abc.ABC):
             await self._socket.accept(protocols[0] if protocols else None)
             watcher = asyncio.create_task(self._watch())
             await self.greet()
-            while self._is_open and (event := await self._socket.receive())["type"] != "websocket.disconnect":
+            while self._is_open:
+                if (event := await self._socket.receive())["type"] == "websocket.disconnect":
+                    self.has_said_goodbye = event.get("code") == NORMAL
+                    break
                 await self._take(event.get("bytes") or (event.get("text") or "").encode())
                 await asyncio.sleep(0)  # Messages that have already arrived are handed over with no pause.
         finally:

@@ -229,6 +229,8 @@ def test_a_bad_unit_is_refused_and_the_conversation_goes_on(chat, arguments, mes
     "options",
     [
         {"sliding_window_mode": "ring"},
+        {"voice": "nobody"},
+        {"ref_audio": (np.zeros(16000, np.float32), 16000)},
         {"basic_window_low_tokens": 4000},
         {"basic_window_high_tokens": 50_000},
         {"max_unit_tokens": 21},

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from omnijax.audio.reading import check_clip
 from omnijax.chat.model import Medium, Run
 from omnijax.chat.vectors import MediaVectors
 from omnijax.duplex.conversation import DuplexPrompts
@@ -55,7 +56,8 @@ class MiniCpmDuplexPrompts(DuplexPrompts):
         prefix, voice = _rows([tokens.message_start, *spell(system)]), None
         if clip is not None:
             with opened_clip(clip) as (_, decode):
-                heard = self._reader.audio(clip := decode(), "ref_audio")
+                check_clip(*(clip := decode()), 0)
+                heard = self._reader.audio(clip, "ref_audio")
             ids = [tokens.message_start, *spell(system + "\n"), tokens.audio_start, *[VECTOR] * heard.tokens]
             prefix, suffix = _rows(ids, self._heard.of([_whole(heard)], engine, None)), [tokens.audio_end, *suffix]
         if text := options.initial_user_text:

@@ -79,12 +79,12 @@ class Call:
         state = {"epoch": self._dialogue.epoch, "capabilities": capabilities | {"chunk_period_ms": unit_ms}}
         return fixed | state | self.settings.described()
 
-    async def open(self, session: Message | None) -> None:
+    async def open(self, session: Message, *, is_provisional: bool) -> None:
         """Opens the conversation, as one of its key's streams.
 
-        Without a `session` it has the defaults, all of which may be replaced until its first sound.
+        The settings of a provisional one were not the client's choice, so all may be replaced until its first sound.
         """
-        asked, self._is_provisional = schema.Session.model_validate(session or {}), session is None
+        asked, self._is_provisional = schema.Session.model_validate(session), is_provisional
         settings = self._updated(asked)
         await self._service.check_room()
         self._release = await self._service.take_stream(current_key.get())
@@ -100,7 +100,8 @@ class Call:
     async def act(self, message: Message) -> None:
         """Acts on a client's event, or raises why not."""
         if (kind := message["type"]) == "session.resume":
-            raise Refusal(400, f"{kind} must be the first event of a new connection", "unsupported_session_resume")
+            problem = f"{kind} must be the first event of a new connection, whose URL has no model or has autostart=0"
+            raise Refusal(400, problem, "unsupported_session_resume")
         if kind == "input.text.append":
             raise Refusal(400, "this model takes no text during a call", "native_text_append_unsupported")
         if kind not in self._handlers:
@@ -143,7 +144,7 @@ class Call:
         self._service.check_model(asked.model)
         settings = self.settings.updated(asked, self._prompts)
         if settings.script and not self._service.settings.takes_scripts:
-            raise InputError("a script is for timing, and only a server with --random-weights takes one", "script")
+            raise InputError("only a server with --random-weights takes a script, as `omnijax bench` sends", "script")
         return settings
 
     def _clip_of(self, asked: schema.Session, settings: Settings) -> Awaitable[Clip | None]:

@@ -26,6 +26,7 @@ _TRY_LATER = 1013
 _LIGHT_EVENTS = ("input_audio_buffer.append", "playback.ack", "session.event_ack")
 _OTHER_EVENT_COST, _BYTES_OF_AN_EVENT = 16, 16 << 10
 _OFF = ("0", "false", "no", "off")
+_OPENAIS_SESSION = {"audio": {"input": {"sample_rate_hz": 24000, "turn_detection": {"type": "server_vad"}}}}
 _ENDINGS = {
     NORMAL: Ending("idle_timeout", NORMAL, "session.expired"),
     POLICY_VIOLATION: Ending("too_many_errors", POLICY_VIOLATION),
@@ -48,6 +49,7 @@ class CallConnection(Session):
         self.idle_limit_s, self._calls = limits.FIRST_MESSAGE_S, service.calls
         self._ticket: Ticket | None = None
         self._sending: asyncio.Task[None] | None = None
+        self._is_openais = False
         self._events, self._cost, self._is_responding = RateLimit(*limits.CALL_EVENTS), 0.0, False
 
     @property
@@ -61,13 +63,14 @@ class CallConnection(Session):
                 await super().run()
 
     async def greet(self) -> None:
-        """Opens a session at once for a client that names the model in the URL, as OpenAI's do."""
+        """Opens a session with OpenAI's defaults at once, for a client that names the model in the URL as theirs do."""
         query = self._socket.query_params
         if query.get("model") and not is_off(self._socket, "autostart") and query.get("resume", "0").lower() in _OFF:
             self._handling = True
             try:
                 self.service.check_model(query["model"])
-                await self._open(None)
+                await self._open(_OPENAIS_SESSION, is_provisional=True)
+                self._is_openais = True
             except Exception as error:
                 await self.report(self.service.failed(self.id, error), {})
             self._handling = False
@@ -80,7 +83,7 @@ class CallConnection(Session):
                 return await self._resume(message)
             if kind == "session.update":
                 return await self._open(part_of(message, "session"))
-            await self._open(None)
+            await self._open({}, is_provisional=True)
         assert self._ticket
         if failure := await self._calls.ask("act", self._ticket, message):
             await self.refuse(failure, message)
@@ -107,10 +110,12 @@ class CallConnection(Session):
             await super().close(code, reason)
 
     async def stop(self, reason: str) -> None:
-        """Lets go of the call, which waits a while to be resumed."""
+        """Lets go of the call, which waits a while to be resumed. OpenAI's clients end theirs by closing the socket."""
         if self._sending and self._ticket:
             self._sending.cancel()
             with contextlib.suppress(EngineError):
+                if self._is_openais and self.has_said_goodbye:
+                    await self._calls.ask("end", self._ticket, Ending("client_close", NORMAL))
                 await self._calls.ask("hang_up", self._ticket)
 
     def parse(self, data: bytes) -> dict[str, Any]:
@@ -128,8 +133,8 @@ class CallConnection(Session):
         if wait_s := self._events.wait_s(self._cost):
             await asyncio.sleep(wait_s)
 
-    async def _open(self, session: dict[str, Any] | None) -> None:
-        await (call := Call(self.service, self._calls.new_id())).open(session)
+    async def _open(self, session: dict[str, Any], *, is_provisional: bool = False) -> None:
+        await (call := Call(self.service, self._calls.new_id())).open(session, is_provisional=is_provisional)
         self._attach(self._calls.add(call, self._key and self._key.digest))
 
     async def _resume(self, message: dict[str, Any]) -> None:

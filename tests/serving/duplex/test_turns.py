@@ -260,14 +260,17 @@ def test_openais_client_is_answered_turn_by_turn_with_server_vad(client, engine)
     sdk = openai.OpenAI(websocket_base_url=f"ws://127.0.0.1:{client.base_url.port}/v1", api_key="none")
     with sdk.realtime.connect(model="pretend", websocket_connection_options={"proxy": None}) as call:
         assert call.recv().type == "session.created"
-        heard = {"format": {"type": "audio/pcm", "rate": 16000}, "turn_detection": {"type": "server_vad"}}
+        usual = call.recv().session.audio.input
+        assert (usual.format.rate, usual.turn_detection.type) == (24000, "server_vad")
+        heard = {"format": {"type": "audio/pcm", "rate": 16000}}
         call.session.update(session={"type": "realtime", "instructions": "Be brief.", "audio": {"input": heard}})
         call.input_audio_buffer.append(audio=text_of(QUESTION))
         done = next(event for event in call if event.type in ("response.done", "error"))
         call.session.update(session={"type": "realtime", "instructions": "Be long."})
         assert next(event for event in call if event.type == "error").error.code == "instructions_update_unsupported"
     assert done.response.output[0].content[0].transcript == "Paris."
-    (line,) = engine.open_lines
+    eventually(lambda: not engine.open_lines)
+    line = engine.lines[-1]
     assert line.options.instructions == "Be brief."
     assert forced(line) == [True] * (len(line.pushes) - 1) + [False]
     assert len(line.pushes) in (3, 4)
