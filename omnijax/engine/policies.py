@@ -1,16 +1,15 @@
-"""Decides what goes into one step, for each of the two kinds of stage."""
+"""Decides what goes into one step, for each kind of stage."""
 
 import bisect
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from omnijax.engine.admission import BACKGROUND_SHARE
 from omnijax.engine.pages import PagePool
 from omnijax.engine.plan import GeneratorPlan, TransformPlan, WholePlan, WindowPlan, bucket_for
-from omnijax.engine.stream import GeneratorProgress, Span, TransformProgress
-from omnijax.engine.windows import WindowPolicy
+from omnijax.engine.stream import GeneratorProgress, Span, Stream, TransformProgress, WindowProgress
 from omnijax.pallas_kernels import PAGE_ROWS
 
 STEPS_TO_DELIVER = 3
@@ -24,6 +23,8 @@ _ROWS_WORTH_A_STEP = 2000  # one stream's wait of a step, in the time that a row
 _LONG_PROMPT = 512  # rows or items. A new listener's longer one takes the room that others leave.
 _OVERLOAD = 1 / 16  # what background streams may add to a device that listeners fill
 _GATHER_S = 0.04
+# Among windows, a stream that is not playing ranks with a player that has this much sound left.
+_NEWCOMER_LEAD_S, _BACKGROUND_LEAD_S = 0.15, 1.0
 _DRY_AT = operator.attrgetter("stream.dry_at")
 
 # How much a stream needs a transform's next step. An enum's members would be looked up too slowly for every stream.
@@ -199,6 +200,34 @@ class WholePolicy:
                 progress.position += length
                 return [Span(progress, progress.position - length, length)]
         return []
+
+
+class WindowPolicy:
+    """Keeps one step under way, so that the generators never wait for it and windows gather meanwhile.
+
+    A window costs much arithmetic, so a step is never padded: those that do not fill a bucket go into the next.
+    """
+
+    def __init__(self, plan: WindowPlan) -> None:
+        self._plan, self._under_way = plan, list[tuple[Stream, WindowProgress]]()
+
+    def next_step(self, running: Sequence[Any], this: Round) -> list[Span]:
+        """Returns a window for each of the streams that need one most, and counts them as queued. There may be none."""
+        if any(not stream.closed and each.delivered < each.promised for stream, each in self._under_way):
+            return []
+
+        def due_at(progress: WindowProgress) -> float:
+            if not progress.stream.streamed:
+                return this.now + _BACKGROUND_LEAD_S
+            return progress.stream.dry_at if progress.stream.is_playing else this.now + _NEWCOMER_LEAD_S
+
+        # The first sound is short. On a busy device it would end before the next window's items had come.
+        head_start = 2 * self._plan.max_chunk + self._plan.overlap.ahead if len(running) >= _BUSY_STREAMS else 0
+        begun = (each for each in running if each.position or each.num_items > head_start or not each.is_open)
+        ready = sorted((each for each in begun if each.num_waiting > 0), key=due_at)
+        chosen = ready[: max((size for size in self._plan.buckets if size <= len(ready)), default=len(ready))]
+        self._under_way = [(each.stream, each) for each in chosen]
+        return [each.queue_window() for each in chosen]
 
 
 def transform_policy(plan: TransformPlan) -> TransformPolicy | PiecePolicy | WholePolicy | WindowPolicy:
