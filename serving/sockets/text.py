@@ -1,11 +1,5 @@
 """The WebSocket /v1/audio/speech/stream: text goes in as it is written, and speech comes out sentence by sentence."""
 
-import asyncio
-import base64
-import collections
-import contextlib
-import dataclasses
-import itertools
 from typing import Any
 
 import fastapi
@@ -21,6 +15,7 @@ from omnijax.serving.schema import SpeechFields, Text
 from omnijax.serving.service import Service
 from omnijax.serving.settings import Granularity
 from omnijax.serving.sockets.session import POLICY_VIOLATION, RESTARTING, Session
+from omnijax.serving.sockets.text_outbox import Outbox, Unit, error_fields, fields_of
 from omnijax.speech.prompting import check_unicode
 from omnijax.text import splitting
 from omnijax.text.markdown import CodeBlocks
@@ -43,16 +38,6 @@ class _UserMessage(_TextMessage):
     audio: str | None = None
 
 
-@dataclasses.dataclass
-class _Unit:
-    """Tracks a sentence, or whatever the granularity makes of the text."""
-
-    job: Job
-    text: str
-    place: dict[str, Any]  # its id and indices
-    chars: int = 0  # that wait to be spoken; -1 once it has ended, by a cap or an error perhaps before its text
-
-
 class TextSession(Session):
     """Speaks each unit of arriving text as soon as it is complete. An outbox keeps what is sent in order."""
 
@@ -62,25 +47,23 @@ class TextSession(Session):
         super().__init__(service, socket)
         self.idle_limit_s = limits.FIRST_MESSAGE_S
         self._feed: Feed | None = None
-        self._heard: Feed | None = None  # It keeps its place on an encoder until its utterance has been sent.
         self._granularity: Granularity | None = None  # None for speech that follows the text token by token
         self._text = ""  # not yet a whole unit
         self._code: CodeBlocks | None = None  # It drops code before the text is cut, if the text is normalised.
-        self._live: _Unit | None = None  # being spoken while it is written
+        self._live: Unit | None = None  # being spoken while it is written
         self._user = Options()  # what the next unit replies to
-        self._outbox: collections.deque[_Unit | dict[str, Any]] = collections.deque()
-        self._sender: asyncio.Task[None] | None = None
-        self._utterance = self._sentence = self._segment = self._committed = self._waiting_chars = 0
+        self._outbox = Outbox(self)
+        self._utterance = self._sentence = self._segment = self._committed = 0
 
     @property
     def busy(self) -> bool:
         """Tells whether an utterance has begun, or something waits to be sent."""
-        return bool(self._outbox or self._in_utterance)
+        return bool(self._outbox.items or self._in_utterance)
 
     @property
     def awaits_client(self) -> bool:
         """Tells whether all the text so far has been spoken."""
-        return all(item is self._live for item in self._outbox)
+        return all(item is self._live for item in self._outbox.items)
 
     @property
     def _in_utterance(self) -> bool:
@@ -97,8 +80,8 @@ class TextSession(Session):
         elif kind == "session.close":
             # What has been asked for is still sent. A client that wants none of it closes the socket.
             await self._flush()
-            self._post({"type": kind})
-        elif len(self._outbox) >= limits.UNITS_PER_SOCKET:
+            self._outbox.post({"type": kind})
+        elif len(self._outbox.items) >= limits.UNITS_PER_SOCKET:
             raise InputError("too much is waiting to be sent on this socket; read it before sending more")
         elif kind == "input.text":
             await self._append(_TextMessage.model_validate(message).text)
@@ -107,39 +90,32 @@ class TextSession(Session):
         elif kind == "input.commit":
             await self._flush()
             counts = {"segment_sentences": self._sentence - self._committed, "total_sentences": self._sentence}
-            self._post({"type": "input.committed", "session_id": self.id, "segment_index": self._segment, **counts})
+            self._outbox.post(
+                {"type": "input.committed", "session_id": self.id, "segment_index": self._segment, **counts}
+            )
             self._segment, self._committed = self._segment + 1, self._sentence
         elif kind == "input.done":
             await self._flush()
-            self._post({"type": "session.done", **self._end_utterance()})
+            self._outbox.post({"type": "session.done", **self._end_utterance()})
             if self.service.draining:
-                self._post({"type": "session.close", "code": RESTARTING})
+                self._outbox.post({"type": "session.close", "code": RESTARTING})
         else:
             known = "input.text, input.user, input.commit, input.done, input.cancel, session.config or session.close"
             raise InputError(f"there is no message type {kind!r:.60}; use {known}", "type")
 
     async def report(self, failure: Failure, message: dict[str, Any]) -> None:
         """Sends an error. Only a bad first message ends the session."""
-        await self.send("error", **_error_fields(failure))
+        await self.send("error", **error_fields(failure))
         if self._feed is None:
             await self.close(POLICY_VIOLATION, "the session was not configured")
 
     async def stop(self, reason: str) -> None:
         """Drops all text and speech. Nothing that was posted is sent after this returns."""
-        for unit in self._outbox:
-            if isinstance(unit, _Unit):
-                unit.job.feed.narration.cancel()
-                unit.job.abort(reason)
         if self._feed:
             self._feed.narration.cancel()
-        if self._sender:
-            self._sender.cancel()
-            await asyncio.wait([self._sender])
-        if self._heard:
-            self._heard.leave()
-        self._outbox.clear()
+        await self._outbox.clear(reason)
         self._code = self._code and CodeBlocks()
-        self._sender, self._live, self._text, self._waiting_chars, self._user = None, None, "", 0, Options()
+        self._live, self._text, self._user = None, "", Options()
 
     async def _configure(self, message: dict[str, Any]) -> None:
         if self._in_utterance:
@@ -162,7 +138,7 @@ class TextSession(Session):
             await self.send("session.configured", session_id=self.id, response_format=validated.file_format, **chosen)
 
     async def _append(self, text: str) -> None:
-        if self._waiting_chars + len(self._text) + len(text) > limits.TEXT_CHARS:
+        if self._outbox.waiting_chars + len(self._text) + len(text) > limits.TEXT_CHARS:
             raise InputError(f"at most {limits.TEXT_CHARS} characters may wait to be spoken on a socket", "text")
         check_unicode(text)
         self._text += self._code.add(text) if self._code else text
@@ -197,7 +173,7 @@ class TextSession(Session):
             text, self._text = self._text, ""
             if self._live.chars >= 0:
                 self._live.chars += len(text)
-                self._waiting_chars += len(text)
+                self._outbox.waiting_chars += len(text)
                 self._live.job.feed.narration.write(text)
 
     async def _flush(self) -> None:
@@ -215,10 +191,11 @@ class TextSession(Session):
                 self.service.tts.engine.load().check_room(streamed=feed.streamed)  # before any audio.start is sent
             feed.narration.say(pieces, **self._opening())
         except Exception as error:
-            return self._post({"type": "error", **_error_fields(self.service.failed(self.id, error)), "text": text})
+            failure = self.service.failed(self.id, error)
+            return self._outbox.post({"type": "error", **error_fields(failure), "text": text})
         unit = self._post_unit(text)
         unit.chars, unit.job.notices = len(text), feed.validated.narrator.notices(pieces)
-        self._waiting_chars += len(text)
+        self._outbox.waiting_chars += len(text)
 
     def _working_feed(self) -> Feed:
         assert self._feed is not None
@@ -231,21 +208,21 @@ class TextSession(Session):
         user, self._user = self._user, Options()
         return {"follows": self._sentence > 0, "fresh": self._sentence == 0, "extra": user}
 
-    def _post_unit(self, text: str) -> _Unit:
+    def _post_unit(self, text: str) -> Unit:
         assert self._feed is not None
         unit_id = f"{self.id}.{self._utterance}.{self._sentence}"
         place = {"id": unit_id, "utterance_index": self._utterance, "sentence_index": self._sentence}
-        self._post(unit := _Unit(Job(self.service, self._feed, unit_id), text, place))
+        self._outbox.post(unit := Unit(Job(self.service, self._feed, unit_id), text, place))
         self._sentence += 1
         return unit
 
     async def _cancel(self) -> None:
         """Drops everything, and names the utterance that was being heard, whose text may already be complete."""
-        unsent = {item["type"]: item for item in reversed(self._outbox) if isinstance(item, dict)}
+        unsent = {item["type"]: item for item in reversed(self._outbox.items) if isinstance(item, dict)}
         heard = unsent.get("session.done")
         current = self._end_utterance() if heard is None or self._sentence or self._text else None
         await self.stop("cancelled")
-        await self.send("input.cancelled", **_fields(heard or current or {}))
+        await self.send("input.cancelled", **fields_of(heard or current or {}))
         if "session.close" in unsent:
             await self.close()
 
@@ -255,76 +232,3 @@ class TextSession(Session):
         self._code = self._code and CodeBlocks()
         self._sentence = self._segment = self._committed = 0
         return ended
-
-    def _post(self, item: _Unit | dict[str, Any]) -> None:
-        self._outbox.append(item)
-        if self._sender is None:
-            self._sender = asyncio.create_task(self._send_outbox())
-
-    async def _send_outbox(self) -> None:
-        while self._outbox:
-            if isinstance(item := self._outbox[0], _Unit):
-                await self._send_unit(item)
-                self._waiting_chars -= item.chars
-                item.chars = -1
-            elif item["type"] == "session.close":
-                await self.close(**_fields(item))
-            else:
-                if item["type"] == "session.done" and self._heard:
-                    self._heard.leave()
-                await self.send(item["type"], **_fields(item))
-            self._outbox.popleft()
-        self._sender = None
-
-    async def _send_unit(self, unit: _Unit) -> None:
-        job, validated = unit.job, unit.job.validated
-        if self._heard and self._heard is not job.feed:
-            self._heard.leave()
-        self._heard = job.feed
-        layout = {"format": validated.file_format, **vars(validated.layout)}
-        await self.send("audio.start", **unit.place, sentence_text=unit.text, **layout, **job.warning())
-        try:
-            with job:
-                await self._send_audio(job, unit.place)
-        except Exception as error:
-            job.feed.fail(error)
-            partial: dict[str, Any] = {"partial_audio": True, "action": "discard"} if job.size else {}
-            partial |= {"text": unit.text} if job.was_refused(error) else {}
-            await self.send("error", **_error_fields(self.service.failed(job.id, error)), **partial)
-            await self.send("audio.done", **unit.place, total_bytes=job.size, error=True)
-        else:
-            ending = {"duration_s": job.stats.seconds / validated.speed, **job.outcome()}
-            await self.send("audio.done", **unit.place, total_bytes=job.size, error=False, **ending)
-
-    async def _send_audio(self, job: Job, place: dict[str, Any]) -> None:
-        """Sends binary messages. With word times it sends audio.chunk events instead, and the times in the last."""
-        numbers, sent_ms = itertools.count(), 0
-
-        async def send_chunk(data: bytes, start_ms: int, timestamps: list[Any] | None = None) -> int:
-            end_ms = round(1000 * job.stats.seconds / job.validated.speed)
-            if job.validated.file_format == "pcm" and job.feed.streamed:  # Some samples are still in the encoder.
-                end_ms = round(500 * job.size / job.validated.layout.sample_rate / job.validated.layout.channels)
-            span = {"chunk_id": next(numbers), "chunk_start_ms": start_ms, "chunk_end_ms": end_ms}
-            sound = {"sample_rate": job.validated.layout.sample_rate, "audio_b64": base64.b64encode(data).decode()}
-            await self.send("audio.chunk", **place, **span, **sound, timestamps=timestamps)
-            return end_ms
-
-        if not job.feed.streamed:
-            await job.record()
-        async with contextlib.aclosing(job.stream() if job.feed.streamed else job.blocks(limits.BODY_BYTES)) as audio:
-            async for data in audio:
-                if data and job.stats.timer:
-                    sent_ms = await send_chunk(data, sent_ms)
-                elif data:
-                    await self.send_bytes(data)
-        if job.stats.timer:
-            await send_chunk(b"", 0, job.new_timestamps())
-
-
-def _fields(message: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in message.items() if name != "type"}
-
-
-def _error_fields(failure: Failure) -> dict[str, Any]:
-    fields = failure.body
-    return {"error_type": fields.pop("type"), **fields}
