@@ -13,8 +13,11 @@ from omnijax.serving import limits
 from omnijax.serving.errors import EXPECTED_ERRORS, Failure, UnknownModelError, failure_of
 from omnijax.serving.keys import Key
 from omnijax.serving.monitor import LocalMonitor, Monitor
+from omnijax.serving.pools import ThreadPool
 from omnijax.serving.rates import LogRateLimit
+from omnijax.serving.schema import data_of
 from omnijax.serving.settings import ServerSettings
+from omnijax.voices.references import Clip, WrappedClip
 
 logger = logging.getLogger("omnijax.serving.service")
 logger.addFilter(LogRateLimit(*limits.LOGGED_REFUSALS))
@@ -44,6 +47,7 @@ class BaseService:
         self.keys, self.draining = settings.keys(), False
         self.open_requests = self.temporary_bytes = 0
         self.monitor = monitor or LocalMonitor(model.engine.load, model.name, self.compat.metrics_prefix)
+        self._fetching = ThreadPool(16, "omnijax-fetching")
 
     def check_model(self, name: str | None) -> None:
         """Raises unless the name is left out or stands for the served model."""
@@ -56,15 +60,19 @@ class BaseService:
             raise InputError("this server has no model that listens; start it with --transcriber whisper-base", field)
         return self.transcriber
 
+    async def clip(self, place: str) -> Clip:
+        """Returns the clip at a data URL, path or URL. The last two are read each time, since they may change."""
+        if place[:5].lower() == "data:":
+            return WrappedClip(place, functools.partial(data_of, place))
+        return await self._fetching.run(self.settings.allowed.read, place)
+
     async def take_stream(self, key: Key | None) -> Callable[[], None]:
         """Counts a stream of a named key, or raises at that key's limit. Returns the function that releases it."""
         # The limit may have changed since a socket was opened.
         if not (key and key.name and (key := self.keys.find(key.digest)) and key.name):
             return lambda: None
         if not await self.monitor.take_stream(key.name, key.max_streams):
-            raise OverloadedError(
-                f"this key has all the texts, replies or calls that it may: {key.max_streams}"
-            )
+            raise OverloadedError(f"this key has all the texts, replies or calls that it may: {key.max_streams}")
         return functools.partial(self.monitor.release_stream, key.name)
 
     def failed(self, request_id: str, error: BaseException) -> Failure:

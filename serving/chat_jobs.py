@@ -12,8 +12,9 @@ from omnijax.chat.turns import Turn
 from omnijax.engine.script import ScriptRunner
 from omnijax.errors import OverloadedError
 from omnijax.serving.keys import current_key
-from omnijax.serving.metrics import Summary
+from omnijax.serving.metrics import Playback, Summary
 from omnijax.serving.monitor import Monitor
+from omnijax.serving.pools import on_this_loop
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +38,9 @@ class ChatJob:
         self.outcome: Outcome | None = None
         self.abort_reason = "closed"
         self._sample_rate, self._key, self._ended = prompts.sample_rate or 1, current_key.get(), False
-        self._first_audio_s: float | None = None
-        self._num_samples, self._dry_at, self._underrun_s = 0, 0.0, 0.0
+        self._playback, self._num_samples = Playback(), 0
         self._events: asyncio.Queue[ChatEvent | Outcome | Exception] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def call_soon(work: Callable[[], None]) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(work)
-
-        self._runner = ScriptRunner(turn.engine, ChatScript(prompts, turn), self._events.put_nowait, call_soon)
+        self._runner = ScriptRunner(turn.engine, ChatScript(prompts, turn), self._events.put_nowait, on_this_loop())
         self._runner.send(None)
 
     def __enter__(self) -> Self:
@@ -62,7 +56,9 @@ class ChatJob:
         if self._ended:
             raise StopAsyncIteration
         if isinstance(event := await self._events.get(), ChatEvent):
-            self._count(event.audio.shape[1])
+            if samples := event.audio.shape[1]:
+                self._playback.add(time.monotonic() - self._arrived, samples / self._sample_rate)
+                self._num_samples += samples
             return event
         if isinstance(event, Exception):
             # A refusal is logged and counted as the 429 that it becomes.
@@ -89,19 +85,10 @@ class ChatJob:
     def _seconds(self) -> float:
         return self._num_samples / self._sample_rate
 
-    def _count(self, samples: int) -> None:
-        if samples:
-            now = time.monotonic() - self._arrived
-            if self._first_audio_s is None:
-                self._first_audio_s = self._dry_at = now
-            self._underrun_s = max(self._underrun_s, now - self._dry_at)
-            self._dry_at = max(self._dry_at, now) + samples / self._sample_rate
-            self._num_samples += samples
-
     def _succeed(self, outcome: Outcome) -> None:
         self.outcome, usage, elapsed_s = outcome, outcome.usage, time.monotonic() - self._arrived
         sizes = usage.prompt_tokens, usage.completion_tokens, self._num_samples, self._seconds
-        playing = self.turn.request.streamed, self._first_audio_s, self._underrun_s
+        playing = self.turn.request.streamed, self._playback.first_audio_s, self._playback.underrun_s
         key_name = self._key.name if self._key else None
         self._monitor.record(Summary(outcome.finish_reason, *sizes, elapsed_s, outcome.waited_s, *playing, key_name))
         made = f"{usage.completion_tokens} tokens and {self._seconds:.2f} s of audio"

@@ -13,10 +13,9 @@ from omnijax.errors import OverloadedError
 from omnijax.serving import limits
 from omnijax.serving.chat_service import ChatService
 from omnijax.serving.errors import Refusal
-from omnijax.serving.pools import ThreadPool
-from omnijax.serving.schema import data_of
+from omnijax.serving.pools import ThreadPool, on_this_loop
 from omnijax.serving.sockets.duplex.switchboard import Switchboard
-from omnijax.voices.references import Clip, WrappedClip
+from omnijax.voices.references import Clip
 from omnijax.voices.store import OPENAI_VOICES, VoiceStore, voice_key
 
 _ROOM_TRIES, _ROOM_DELAY_S = 5, 0.05
@@ -31,7 +30,6 @@ class DuplexService(ChatService):
         self.conversations, self.calls = self.chat.conversations, Switchboard(self)
         self.live = ThreadPool(limits.CALL_THREADS, "omnijax-calls")
         self._opening = ThreadPool(limits.CALLS_OPENING, "omnijax-opening")
-        self._fetching = ThreadPool(16, "omnijax-fetching")
 
     @property
     def store(self) -> VoiceStore:
@@ -52,10 +50,8 @@ class DuplexService(ChatService):
 
     async def clip_of(self, ref_audio: str | None, voice: str, speaks: bool) -> Clip | None:
         """Returns the clip of a call: its own, or else a stored voice's, or else the model's sample."""
-        if ref_audio and ref_audio[:5].lower() == "data:":
-            return WrappedClip(ref_audio, functools.partial(data_of, ref_audio))
         if ref_audio:
-            return await self._fetching.run(self.settings.allowed.read, ref_audio)
+            return await self.clip(ref_audio)
         if voice_key(voice) != "default" and (stored := await self._opening.run(self.store.read, voice)):
             return stored[1]
         if voice_key(voice) not in ("default", *OPENAI_VOICES) and not self.compat.ignores_unknown_voices:
@@ -70,12 +66,7 @@ class DuplexService(ChatService):
         self, options: DuplexOptions, clip: Clip | None, sink: Callable[[Unit | Exception], None]
     ) -> Conversation:
         """Opens a conversation whose sink is called on the event loop."""
-        loop = asyncio.get_running_loop()
-
-        def pass_on(answer: Unit | Exception) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(sink, answer)
-
+        pass_on = functools.partial(on_this_loop(), sink)
         opening = self._opening.submit(self.conversations.open, options, clip, pass_on, pcm16=True)
         try:
             return await asyncio.wrap_future(opening)

@@ -17,7 +17,8 @@ from omnijax.serving.encoding.admission import Place
 from omnijax.serving.encoding.encoder import Recipe
 from omnijax.serving.encoding.reply import ReplyEncoder
 from omnijax.serving.keys import current_key
-from omnijax.serving.metrics import Summary
+from omnijax.serving.metrics import Playback, Summary
+from omnijax.serving.pools import on_this_loop
 from omnijax.serving.service import Service, ValidatedRequest
 from omnijax.speech.narration import Narration, SpeechEvent, SpeechStats
 from omnijax.speech.script import Spoken
@@ -41,14 +42,8 @@ class Feed:
         self._service, self._admission, self.key = service, service.admission, current_key.get()
         self._recipe = Recipe(validated.file_format, service.tts.layout, validated.layout, validated.speed, streamed)
         self._events: asyncio.Queue[SpeechEvent | None] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def call_soon(work: Callable[[], None]) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(work)
-
-        engine, sink = service.tts.engine, self._events.put_nowait
-        self.wake = functools.partial(call_soon, functools.partial(sink, None))  # makes `next` return, from any thread
+        engine, sink, call_soon = service.tts.engine, self._events.put_nowait, on_this_loop()
+        self.wake = functools.partial(call_soon, sink, None)  # makes `next` return, from any thread
         self.narration = Narration(
             engine,
             validated.narrator,
@@ -108,8 +103,7 @@ class Job:
         self.notices: tuple[str, ...] = ()  # about its text
         self.size = self._on_disk = 0  # bytes of audio so far
         self._owns_feed = self._ended = False
-        self._first_audio_s: float | None = None
-        self._dry_at = self._underrun_s = self._waited_s = 0.0
+        self._playback, self._waited_s = Playback(), 0.0
         self._encoder: ReplyEncoder | None = None
 
     @classmethod
@@ -264,18 +258,14 @@ class Job:
                 self._service.monitor.count("guarded", event.guard)
             if event.redrawn:
                 self._service.monitor.count("guarded", "redrawn")
-            return
-        now = self.elapsed_s
-        if self._first_audio_s is None:
-            self._first_audio_s = self._dry_at = now
-        self._underrun_s = max(self._underrun_s, now - self._dry_at)
-        self._dry_at = max(self._dry_at, now) + len(event) / self.stats.sample_rate / self.validated.speed
+        else:
+            self._playback.add(self.elapsed_s, len(event) / self.stats.sample_rate / self.validated.speed)
 
     def _succeed(self) -> None:
         self._ended = True
         stats, elapsed_s = self.stats, self.elapsed_s
         sizes = stats.prompt_rows, stats.num_frames, stats.num_samples, stats.seconds
-        playing = self.feed.streamed, self._first_audio_s, self._underrun_s
+        playing = self.feed.streamed, self._playback.first_audio_s, self._playback.underrun_s
         key_name = self.feed.key.name if self.feed.key else None
         self._service.monitor.record(
             Summary(stats.finish_reason, *sizes, elapsed_s, self._waited_s, *playing, key_name)

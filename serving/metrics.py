@@ -19,6 +19,21 @@ _RATIO = (0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.25, 1.5, 2, 5, 10)
 _STAGE = {"stage": "0", "replica": "0"}
 
 
+class Playback:
+    """Follows a player that starts on the first chunk, to find when that came and how long it ever had to wait."""
+
+    def __init__(self) -> None:
+        self.first_audio_s: float | None = None
+        self.underrun_s = self._dry_at = 0.0
+
+    def add(self, at_s: float, duration_s: float) -> None:
+        """Notes a chunk that came `at_s` after the request."""
+        if self.first_audio_s is None:
+            self.first_audio_s = self._dry_at = at_s
+        self.underrun_s = max(self.underrun_s, at_s - self._dry_at)
+        self._dry_at = max(self._dry_at, at_s) + duration_s
+
+
 class Summary(NamedTuple):
     """Describes a text that was spoken to its end."""
 

@@ -1,4 +1,4 @@
-"""The threads that keep slow work off the event loop."""
+"""The threads that keep slow work off the event loop, and the way back to it."""
 
 import asyncio
 import concurrent.futures
@@ -13,6 +13,17 @@ from omnijax.errors import OverloadedError
 from omnijax.serving import limits
 
 T = TypeVar("T")
+
+
+def on_this_loop() -> Callable[..., None]:
+    """Returns a function by which any thread has the running event loop make a call, unless that loop has closed."""
+    loop = asyncio.get_running_loop()
+
+    def call_soon(work: Callable[..., None], *arguments: Any) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(work, *arguments)
+
+    return call_soon
 
 
 class ThreadPool(concurrent.futures.ThreadPoolExecutor):

@@ -13,7 +13,7 @@ from omnijax.serving.encoding.runners import start_runners
 from omnijax.serving.keys import current_key
 from omnijax.serving.monitor import Monitor
 from omnijax.serving.pools import ClipPool, ThreadPool
-from omnijax.serving.schema import OPENAI_MODELS, SpeechFields, data_of
+from omnijax.serving.schema import OPENAI_MODELS, SpeechFields
 from omnijax.serving.settings import ServerSettings
 from omnijax.serving.unused_fields import drop_unused
 from omnijax.speech.narrator import Narrator
@@ -51,7 +51,6 @@ class Service(BaseService):
         self.clips, self.texts = ClipPool(), ThreadPool(2, "omnijax-texts")
         self.admission = admission or Admission(start_runners(0))
         self._pronunciations = Pronunciations(settings.pronunciations or {})
-        self._fetching = ThreadPool(16, "omnijax-fetching")
 
     @property
     def store(self) -> VoiceStore:
@@ -97,12 +96,6 @@ class Service(BaseService):
         if len(text) + narrator.option_chars <= _QUICK_TEXT_CHARS and not narrator.reader.spells(text):
             return narrator.pieces(text)
         return await self.texts.run(narrator.checked_pieces, text)
-
-    async def clip(self, place: str) -> Clip:
-        """Returns the clip at a data URL, path or URL. The last two are read each time, since they may change."""
-        if place[:5].lower() == "data:":
-            return WrappedClip(place, functools.partial(data_of, place))
-        return await self._fetching.run(self.settings.allowed.read, place)
 
     def _add_text_defaults(self, options: Options) -> None:
         """Fills in the server's `normalize` and `word_timestamps`, and puts a request's respellings over its own."""
