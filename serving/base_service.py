@@ -72,7 +72,7 @@ class BaseService:
         if not (key and key.name and (key := self.keys.find(key.digest)) and key.name):
             return lambda: None
         if not await self.monitor.take_stream(key.name, key.max_streams):
-            raise OverloadedError(f"this key has all the texts, replies or calls that it may: {key.max_streams}")
+            raise OverloadedError(f"this key has as many texts or calls under way as it may: {key.max_streams}")
         return functools.partial(self.monitor.release_stream, key.name)
 
     def failed(self, request_id: str, error: BaseException) -> Failure:

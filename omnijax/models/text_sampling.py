@@ -66,12 +66,12 @@ def penalise_counts(scores: jax.Array, recent: jax.Array, penalty: jax.Array) ->
 
 def widest_kept(gaps: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
     """Returns how far below the best score, given each score's gap to it, top-k and then top-p reach. Ties stay."""
-    by_count = _least_reaching(gaps, jnp.ones_like(gaps), jnp.where(top_k > 0, top_k - 0.5, jnp.inf))
+    by_count = least_reaching(gaps, jnp.ones_like(gaps), jnp.where(top_k > 0, top_k - 0.5, jnp.inf))
     mass = jnp.where(gaps <= by_count[:, None], jnp.exp(-gaps), 0)
-    return jnp.minimum(by_count, _least_reaching(gaps, mass, jnp.where(top_p < 1, top_p * mass.sum(axis=1), jnp.inf)))
+    return jnp.minimum(by_count, least_reaching(gaps, mass, jnp.where(top_p < 1, top_p * mass.sum(axis=1), jnp.inf)))
 
 
-def _least_reaching(gaps: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
+def least_reaching(gaps: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
     """Returns the least gap within which the weights add up to more than `wanted`, in a fixed number of passes."""
 
     def add(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> tuple[jax.Array, ...]:

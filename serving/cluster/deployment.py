@@ -64,6 +64,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
     normalize: bool | None = None
     word_timestamps: bool = False
     pronunciations: Path | None = None
+    max_conversations: pydantic.NonNegativeInt | None = None
 
     def launch(self) -> Launch:
         """Returns what each replica is made from."""
@@ -94,6 +95,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
             encoders=self.encoders,
             log=LogSettings(self.log_level, self.log_format),
             transcriber=self.transcriber,
+            max_conversations=self.max_conversations,
         )
 
 

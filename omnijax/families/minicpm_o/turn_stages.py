@@ -12,7 +12,7 @@ from omnijax.families.minicpm_o.talker import PENALISED_CODES, Talker, TalkerCon
 from omnijax.families.minicpm_o.thinker import Thinker
 from omnijax.models.interfaces import Drawn
 from omnijax.models.sampling import Sampling, draw, penalise, temper
-from omnijax.models.text_sampling import BYTES_PER_SCORE, TokenHistory, draw_token, penalise_counts
+from omnijax.models.text_sampling import BYTES_PER_SCORE, TokenHistory, draw_token, least_reaching, penalise_counts
 
 _CONTEXT_ROWS = 16384  # twice the prompt that the authors allow by default
 _LEAST_CODES, _LEAST_KEPT = 50, 3
@@ -100,13 +100,18 @@ class TalkerStage(GeneratorStage):
 def code_scores(scores: jax.Array, recent: jax.Array, sampling: Sampling) -> jax.Array:
     """Returns what a code is drawn from. Top-p comes before top-k, and the first code is spared both."""
     scores = temper(penalise_counts(scores, recent, sampling.repetition_penalty), sampling.temperature)
-    ranked, rank = -jnp.sort(-scores, axis=-1, stable=False), jnp.arange(scores.shape[1])
-    mass, top_p, top_k = jax.nn.softmax(ranked), sampling.top_p[:, None], sampling.top_k[:, None]
-    kept = (jnp.cumsum(mass, axis=-1) - mass < top_p) | (top_p >= 1) | (rank < _LEAST_KEPT)
-    kept = (kept & ((rank < top_k) | (top_k <= 0))) | (sampling.frame_index == 0)[:, None]
-    lowest = jnp.min(ranked, axis=-1, where=kept, initial=jnp.inf, keepdims=True)
-    is_early_end = (rank == rank[-1]) & (sampling.frame_index < _LEAST_CODES)[:, None]
-    return jnp.where(is_early_end, -jnp.inf, jnp.where(scores < lowest, scores - _DROPPED, scores))
+    mass, ones, top_p, top_k = jax.nn.softmax(scores), jnp.ones_like(scores), sampling.top_p, sampling.top_k
+    # One search finds how far below the best score each of the three rules reaches.
+    wanted = (
+        jnp.where(top_p < 1, top_p, jnp.inf),
+        jnp.where(top_k > 0, top_k - 0.5, jnp.inf),
+        ones[:, 0] * _LEAST_KEPT - 0.5,
+    )
+    reaches = least_reaching(jnp.tile(-scores, (3, 1)), jnp.concatenate([mass, ones, ones]), jnp.concatenate(wanted))
+    by_mass, by_count, at_least = reaches.reshape(3, -1, 1)
+    is_kept = (-scores <= jnp.minimum(jnp.maximum(by_mass, at_least), by_count)) | (sampling.frame_index == 0)[:, None]
+    is_early_end = (jnp.arange(size := scores.shape[1]) == size - 1) & (sampling.frame_index < _LEAST_CODES)[:, None]
+    return jnp.where(is_early_end, -jnp.inf, jnp.where(is_kept, scores, scores - _DROPPED))
 
 
 def talker_rows(config: TalkerConfig, num_spoken: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import threading
 import types
 
 import numpy as np
@@ -77,6 +78,7 @@ class Engine(EngineClient):
 
     def __init__(self):
         self.lines, self.plan, self.room = [], [], 100
+        self._admitting = threading.Lock()
 
     @property
     def open_lines(self):
@@ -89,7 +91,9 @@ class Engine(EngineClient):
         raise NotImplementedError
 
     def connect(self, opening, sink):
-        self.lines.append(line := Line(self, opening, sink))
+        with self._admitting:  # Two calls may have found room at once.
+            self.load().check_room_for_conversation()
+            self.lines.append(line := Line(self, opening, sink))
         sink(Opened())
         return line
 

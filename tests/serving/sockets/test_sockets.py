@@ -173,7 +173,8 @@ def test_realtime_responses_run_side_by_side(client, tts, streams, stop_at):
     assert [stream.request.rows.tolist() for stream in streams] == [prompt.rows.tolist() for prompt in prompts]
 
 
-def test_realtime_cancels_and_refuses(client, gate, streams):
+def test_realtime_cancels_and_refuses(client, gate, streams, stop_at):
+    stop_at(10**5)  # This socket takes no seed, and about one in a hundred would make the model stop by itself.
     with talking(client, "/v1/realtime") as talk:
         create(talk, "One.")
         name = talk.until("response.created")[-1]["response"]["id"]
