@@ -8,7 +8,7 @@ import pybase64
 
 from omnijax.duplex.conversation import Unit
 from omnijax.serving import limits
-from omnijax.serving.metrics import Summary
+from omnijax.serving.metrics import Playback, Summary
 from omnijax.serving.sockets.duplex.journal import SOUND, Journal
 from omnijax.serving.sockets.duplex.sound import Encoder, SoundFormat
 from omnijax.serving.sockets.voice_chat.conversation import Content, Item, new_id, whole_words
@@ -76,8 +76,7 @@ class Response:
         self._where = {"response_id": self.id, "item_id": self.item.id, "output_index": 0, "content_index": 0}
         self._text_event = "response.output_audio_transcript" if sent_as else "response.output_text"
         self._input_tokens = self._output_tokens = self._num_codes = self._num_samples = 0
-        self._first_audio_s: float | None = None
-        self._dry_at = self._underrun_s = 0.0
+        self._playback = Playback()
 
     def announce(self, previous_item_id: str | None) -> None:
         """Writes the events that open it."""
@@ -123,7 +122,7 @@ class Response:
     def summary(self, key_name: str | None) -> Summary:
         """Describes it for the metrics."""
         sizes = self._input_tokens, self._output_tokens, self._num_samples, self._num_samples / self._rate
-        playing = bool(self._encoder), self._first_audio_s, self._underrun_s
+        playing = bool(self._encoder), self._playback.first_audio_s, self._playback.underrun_s
         return Summary("stop", *sizes, time.monotonic() - self._began, 0, *playing, key_name)
 
     def _count(self, unit: Unit) -> None:
@@ -131,11 +130,10 @@ class Response:
         self._output_tokens += len(unit.token_ids)
         self._num_codes += len(unit.codes)
         if samples := unit.audio.shape[1]:
-            now = time.monotonic() - self._began
-            if self._first_audio_s is None:
-                self._first_audio_s, self._dry_at = now, now + max(1 - samples / self._rate, 0)
-            self._underrun_s = max(self._underrun_s, now - self._dry_at)
-            self._dry_at, self._num_samples = max(self._dry_at, now) + samples / self._rate, self._num_samples + samples
+            # A player waits for what a turn's first sound lacks of a second.
+            least_s = 0 if self._num_samples else 1
+            self._playback.add(time.monotonic() - self._began, max(samples / self._rate, least_s))
+            self._num_samples += samples
 
     def _write_part(self, step: str) -> None:
         part = self._part.described() | {"type": self._part.type.removeprefix("output_")}
