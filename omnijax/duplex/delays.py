@@ -9,8 +9,8 @@ _WATCHED_UNITS, _WATCHED_S = 100, 5
 _SLOW_S, _SLOW_UNITS = 0.35, 10  # So many of the watched units must take so long before the device counts as slow.
 _BUSY_CALLS = 16
 _OUTLIERS = 3  # So many of the slowest are passed over, since one conversation's large units say little of others'.
-_USUAL_SLOWEST_S = 0.23  # of a sound on a busy H100. It stands in for units that have not been seen yet.
-_PLAYER_SLACK_S = 0.05  # half of what a player is expected to hold back by itself
+_USUAL_SLOWEST_S = 0.21  # of a sound on a busy H100. It stands in for units that have not been seen yet.
+_LONGEST_HOLD_S = 0.45
 
 
 class Delays:
@@ -40,7 +40,7 @@ class Delays:
         if calls < _BUSY_CALLS:
             return 0
         slowest = max([_USUAL_SLOWEST_S, *sorted(self._watched(now))[:-_OUTLIERS]])
-        return min(slowest, LATE_S) - _PLAYER_SLACK_S
+        return min(slowest, _LONGEST_HOLD_S)
 
     def _watched(self, now: float) -> list[float]:
         return [delay for at, delay in self._recent if at > now - _WATCHED_S]
