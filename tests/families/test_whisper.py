@@ -1,5 +1,6 @@
 """Whisper from its files to its tokens, against transformers."""
 
+import hashlib
 import json
 import shutil
 
@@ -23,6 +24,7 @@ from omnijax.pallas_kernels import use_implementation
 from omnijax.pallas_kernels.dispatch import JAX_HAS_KERNELS
 from omnijax.verification.checks import peak_error, worst_row_error
 from omnijax.verification.whisper import greedy_tokens, results_of
+from tests.checkpoints import DATA
 from tests.helpers import noise
 from tests.listening.support import spoken, write_tiny_whisper
 
@@ -45,6 +47,15 @@ def test_a_checkpoint_of_large_v3s_shape_is_converted_exported_and_verified(torc
     for path in tiny_whisper.iterdir():
         assert (tmp_path / "exported" / path.name).read_bytes() == path.read_bytes()
     assert command("verify", tmp_path / "converted").endswith("6 checks passed.\n")
+
+
+def test_a_transcriber_stored_in_version_2_still_opens_whole(tmp_path):
+    """The sample is frozen, and the digest is that of the weights from which it was converted."""
+    shutil.unpack_archive(DATA / "store-v2-transcriber.tar.xz", tmp_path, filter="data")
+    command("export", tmp_path / "store-v2-transcriber", tmp_path / "exported")
+    digest = hashlib.sha256((tmp_path / "exported/model.safetensors").read_bytes()).hexdigest()
+    assert digest == "4997e74a7040a4c1908dacf43cec8837077e3343894c2bdb88fc18ab1c09ea52"
+    assert omnijax.load_transcriber(tmp_path / "store-v2-transcriber", max_streams=1).listener.window_samples == 32000
 
 
 def test_clips_in_one_batch_draw_what_transformers_draws_for_each(torch, tiny_whisper, tiny_ears):

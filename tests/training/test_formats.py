@@ -44,6 +44,11 @@ def test_version_1_still_resumes(name):
         assert_within(talker.read(tensor), want, 1e-7)  # Merging is a float32 product.
 
 
+def test_a_description_of_version_1_may_name_a_variant():
+    with_variant, without = (RunFolder(path).description() for path in (DATA / "training-v1-variant", Path("full")))
+    assert (with_variant.variant, with_variant.settings.sequence_rows, without.variant) == ("tts", 384, None)
+
+
 def test_what_cannot_be_opened_is_named():
     folder = RunFolder(Path("lora"))
     with pytest.raises(omnijax.CheckpointError, match="steps 2, not of 1"):
