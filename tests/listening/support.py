@@ -6,7 +6,6 @@ import json
 
 import numpy as np
 from safetensors.numpy import load_file
-from tokenizers.pre_tokenizers import ByteLevel
 
 import omnijax
 from omnijax.audio.resampling import resample
@@ -16,6 +15,7 @@ from omnijax.listening.transcript import Segment, Transcript
 from tests.checkpoints import DATA
 
 RATE = 16000
+BYTE_SPELLINGS = [*range(33, 127), *range(161, 173), *range(174, 324)]  # as in a byte-level vocabulary
 
 
 def write_tiny_whisper(folder, name="large-v3", **sizes):
@@ -36,7 +36,7 @@ def write_tiny_whisper(folder, name="large-v3", **sizes):
         "alignment_heads": [[1, 0], [1, 1]],
     }
     (folder / "generation_config.json").write_text(json.dumps(generation))
-    spellings = [*sorted(ByteLevel.alphabet()), "Ġa"]
+    spellings = [*map(chr, BYTE_SPELLINGS), "Ġa"]
     (folder / "vocab.json").write_text(json.dumps({spelling: index for index, spelling in enumerate(spellings)}))
     (folder / "merges.txt").write_text("#version: 0.2\nĠ a\n", "utf-8")
     return folder
