@@ -25,7 +25,11 @@ from omnijax.cli.voices import voices
 from omnijax.errors import OmnijaxError
 
 app = typer.Typer(
-    help="Open speech models in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    help="Open speech models in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's tables cut long flags off in a narrow terminal.
 )
 _COMMANDS: tuple[Any, ...] = (say, transcribe, chat, serve, convert, bench, verify, prepare, train, export, eval)
 for command in _COMMANDS:

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _STANDARD_STREAM = Path("-")
 _MAX_TEXT_MIB = 16
 
+_SAMPLING = typer.Option(help="For drawing the codes. By default the model's.")
+
 
 def say(
     text: Annotated[str | None, typer.Argument(help="What to say. Read from standard input if left out.")] = None,
@@ -50,10 +52,10 @@ def say(
     speed: Annotated[float, typer.Option(help="From 0.25 to 4. The pitch is kept.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Makes the speech repeatable.")] = None,
     max_frames: Annotated[int | None, typer.Option(min=1, help="Cuts the speech off; a MOSS frame is 80 ms.")] = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    repetition_penalty: float | None = None,
+    temperature: Annotated[float | None, _SAMPLING] = None,
+    top_k: Annotated[int | None, _SAMPLING] = None,
+    top_p: Annotated[float | None, _SAMPLING] = None,
+    repetition_penalty: Annotated[float | None, _SAMPLING] = None,
     num_codebooks: Annotated[int | None, typer.Option(help="For nano: fewer give a rougher sound.")] = None,
     voices_dir: VoicesDir = None,
     codec: Codec = None,
