@@ -51,6 +51,7 @@ def test_graphs_give_what_plain_launches_do(name, monkeypatch):
 @pytest.mark.gpu
 def test_a_clips_codes_do_not_depend_on_its_place_in_a_call(monkeypatch):
     model = RANDOM_MODELS["local"]
+    monkeypatch.delitem(_SMALLER, "hidden_size")  # The depth model must be as wide as the backbone.
     monkeypatch.setitem(RANDOM_MODELS, "local", model._replace(talker=shrunk(model.talker)))
     tts, rng = load_random("local", "bfloat16", max_streams=64, for_server=True), np.random.default_rng(0)
     clips = [noise(seed, 2, frames * tts.codec.hop) for seed, frames in enumerate((9, 58, 64, 100, 128, 190, 300))]
