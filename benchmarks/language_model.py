@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from benchmarks.harness import report
 from omnijax.convert.checkpoint import Checkpoint
@@ -30,6 +29,7 @@ from omnijax.models.int8 import Int8Matrix
 from omnijax.models.layers import Init, project
 from omnijax.models.transformer import PagedTransformer, TransformerConfig
 from omnijax.pallas_kernels import PAGE_ROWS, Segments
+from omnijax.text.tokenizer import Tokenizer
 
 _ROWS = 256
 _PARITY = 1e-4  # the relative error of the logits that two float32 implementations may have between them
@@ -120,7 +120,7 @@ def main() -> None:
 
     files = [hf_hub_download(args.model, name) for name in ("tokenizer.json", "config.json", "model.safetensors")]
     folder, text = Path(files[0]).parent, "\n".join(dict.fromkeys(topics.values()))
-    ids = np.array(Tokenizer.from_file(files[0]).encode(text).ids, np.int32)
+    ids = np.array(Tokenizer(Path(files[0])).template(text), np.int32)
     passages = [ids[start : start + _ROWS] for start in np.linspace(0, len(ids) - _ROWS, args.passages, dtype=int)]
     table, checkpoint = open_llama(folder)
     exact = list(map(table.load(checkpoint, "float32").logits, passages))

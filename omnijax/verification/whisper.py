@@ -1,5 +1,6 @@
 """Compares Whisper with transformers', for `omnijax verify`."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from omnijax.api.transcriber_loading import load_transcriber
 from omnijax.engine.plan import pages_for
 from omnijax.families.whisper.model import Whisper
 from omnijax.listening.steps import start
+from omnijax.models.layers import Init
+from omnijax.models.transformer import Transformer
 from omnijax.pallas_kernels import Segments
 from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, peak_error, worst_row_error
 from omnijax.verification.samples import buzzing_clip
@@ -26,7 +29,7 @@ class Results(NamedTuple):
     """Holds what omnijax makes of a window and some tokens."""
 
     features: np.ndarray
-    encoded: np.ndarray
+    embedded: np.ndarray  # the input of the encoder's first layer
     logits: np.ndarray  # as the decoder's stage computes them
     whole_logits: np.ndarray  # as the aligners do
 
@@ -45,7 +48,24 @@ def _run(model: Whisper, window: jax.Array, tokens: jax.Array) -> tuple[jax.Arra
     segments = Segments(*jnp.array([[0], [0], [len(tokens)]]))
     hidden, _ = model.read(tokens, model.decoder.empty_cache(pages), memory, segments, jnp.arange(pages)[None])
     whole, _ = model.read_whole(tokens[None], heard)
-    return model.config.encoder.mel(window)[0], encoded[0], model.logits(hidden), model.logits(whole[0])
+    features = model.config.encoder.mel(window)
+    embedded = model.encoder.convolve(features) + model.encoder.positions[...]
+    return features[0], embedded[0], model.logits(hidden), model.logits(whole[0])
+
+
+def _layer_errors(stack: Transformer, theirs: Sequence[np.ndarray]) -> Iterator[float]:
+    """Gives each layer PyTorch's input to it, and yields its error. The last one's output is normalised.
+
+    A trained encoder magnifies rounding a hundredfold in a few rows, so its output after all the layers says little.
+    """
+    run = jax.jit(Transformer.whole)
+    for index in range(stack.config.layers):
+        single = Transformer(dataclasses.replace(stack.config, layers=1, final_norm=False), Init(stack.dtype))
+        single.layers = jax.tree.map(lambda weights, at=index: weights[at : at + 1], stack.layers)
+        output = run(single, theirs[index][None])[0][0]
+        if index == stack.config.layers - 1 and stack.norm:
+            output = stack.norm(output)
+        yield worst_row_error(np.asarray(output), theirs[index + 1])
 
 
 def whisper_checks(model: str, folder: Path, dtype: str, bound: float) -> Iterator[Check]:
@@ -59,7 +79,8 @@ def whisper_checks(model: str, folder: Path, dtype: str, bound: float) -> Iterat
 
     ours, (encoded, logits) = results_of(ears.model, samples, tokens), theirs.encoded_and_logits(samples, tokens)
     yield Check("features", _AGAINST, peak_error(ours.features, theirs.features(samples)), _FEATURES_BOUND)
-    yield Check("encoder", _AGAINST, worst_row_error(ours.encoded, encoded), bound)
+    errors = [worst_row_error(ours.embedded, encoded[0]), *_layer_errors(ears.model.encoder.transformer, encoded)]
+    yield Check("encoder's worst layer", _AGAINST, float(np.max(errors)), bound)
     yield Check("logits", _AGAINST, worst_row_error(ours.logits, logits), bound)
     yield Check("aligner's logits", _AGAINST, worst_row_error(ours.whole_logits, logits), bound)
     for name, timed in (("greedy tokens", False), ("greedy tokens with times", True)):

@@ -89,6 +89,11 @@ def test_the_real_model(torch, real_mimi, ears):
     assert worst_row_error(ours.logits, theirs.encoded_and_logits(clip, tokens)[1]) < 1e-4
 
 
+@pytest.mark.usefixtures("torch", "ears")
+def test_the_real_model_is_verified():
+    assert command("verify", "whisper-base").endswith("6 checks passed.\n")
+
+
 def test_the_sizes_for_random_weights_are_the_real_ones(ears, tmp_path):
     files, table = random_transcriber("whisper-base", tmp_path)
     model = table.abstract("float32")

@@ -3,12 +3,13 @@ import copy
 import numpy as np
 import pytest
 
-from omnijax.verification.comparison import compare
 from tests.qwen_omni import CONFIG, write_checkpoint
 
 
 @pytest.mark.usefixtures("torch")
 def test_only_the_part_that_differs_from_transformers_fails(chat, tmp_path, monkeypatch):
+    from omnijax.verification.comparison import compare
+
     config = copy.deepcopy(CONFIG)  # transformers reads these under other names, or has the published ones by default.
     config["token2wav_config"]["dit_config"] |= {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
     ids = {name: value for name, value in config["thinker_config"].items() if name.startswith(("audio_", "v", "im"))}

@@ -24,10 +24,11 @@ class TheirWhisper:
         return self._inputs(samples).input_features[0].T.numpy()
 
     @torch.no_grad()
-    def encoded_and_logits(self, samples: np.ndarray, tokens: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the encoder's output, and the scores of what follows each token."""
-        result = self.model(self._inputs(samples).input_features, decoder_input_ids=torch.tensor([list(tokens)]))
-        return result.encoder_last_hidden_state[0].numpy(), result.logits[0].numpy()
+    def encoded_and_logits(self, samples: np.ndarray, tokens: Sequence[int]) -> tuple[list[np.ndarray], np.ndarray]:
+        """Returns the input of each of the encoder's layers and then its output, and the scores after each token."""
+        features, ids = self._inputs(samples).input_features, torch.tensor([list(tokens)])
+        result = self.model(features, decoder_input_ids=ids, output_hidden_states=True)
+        return [each[0].numpy() for each in result.encoder_hidden_states], result.logits[0].numpy()
 
     def greedy_tokens(self, samples: np.ndarray, language: str | None, *, timed: bool, most: int) -> list[int]:
         """Returns what one pass over the window draws, between the control tokens and the end token."""
