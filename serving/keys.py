@@ -62,7 +62,8 @@ class Keys:
                 level = logging.INFO if self._named else logging.WARNING
                 logger.log(level, "%s now lets %d keys in", self._file, len(self._named))
             except InputError as error:
-                logger.error("The keys stay as they were: %s", error)
+                # In an empty context, the line does not bear the name of the key whose request met the fault.
+                contextvars.Context().run(logger.error, "The keys stay as they were: %s", error)
         return self._named.get(digest) or (self._single if self._single and digest == self._single.digest else None)
 
     def _file_version(self) -> tuple[int, ...] | None:
