@@ -57,7 +57,6 @@ def open_llama(folder: Path) -> tuple[NameTable[LanguageModel], Checkpoint]:
     config, vocab_size = qwen3_config(checkpoint.config), checkpoint.config.integer("vocab_size")
     config = dataclasses.replace(config, qk_norm=False, head_dim=config.width // config.heads)
     rules = qwen3_rules(config, "model", "backbone")
-    del rules["backbone.layers.query_norm.weight"], rules["backbone.layers.key_norm.weight"]
     rules["text_table"] = rules["text_head"] = tensor("model.embed_tokens.weight", vocab_size, config.width)
     table = NameTable(lambda init: LanguageModel(config, vocab_size, init), rules)
     table.check({name: info.shape for name, info in checkpoint.tensors.items()}, checkpoint.name)

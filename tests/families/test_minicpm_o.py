@@ -47,6 +47,7 @@ from tests.minicpm_o import (
     sound,
     write_checkpoint,
 )
+from tests.pallas_kernels.test_programs import needs_kernels
 from tests.serving.support import remote, serving
 
 GOLDEN, CASE = {"greedy": True, "max_slices": 4}, CASES["chat"]
@@ -305,6 +306,7 @@ def test_the_goldens_own_files_give_the_same_model(chat):
     assert (prompts.tokens, prompts.reader.slicing) == (chat.prompts.tokens, chat.prompts.reader.slicing)
 
 
+@needs_kernels
 def test_the_encoders_attend_in_kernels_at_the_published_sizes():
     pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
     pipeline, plan = abstract_pipeline("minicpm-o")

@@ -25,6 +25,7 @@ from omnijax.families.sources import open_part
 from omnijax.pallas_kernels import use_implementation
 from tests.checkpoints import SHARED, published_tensors
 from tests.helpers import before_each_step, eventually, is_idle
+from tests.pallas_kernels.test_programs import needs_kernels
 from tests.qwen_omni import CASES, CLOSE, CONFIG, EXPECTED, few_shapes, messages_of
 
 
@@ -225,6 +226,7 @@ def test_every_published_tensor_is_accounted_for_and_random_weights_have_those_s
         omni_table(each, shapes).check(shapes, size)
 
 
+@needs_kernels
 @pytest.mark.parametrize("name", RANDOM_CHATS)
 def test_the_language_models_lower_for_cuda_with_the_kernels(name):
     pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
