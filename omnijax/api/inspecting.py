@@ -1,7 +1,8 @@
 """Runs a talker's modules over one stream's given rows, a layer at a time, so that each result can be read."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from omnijax.backend.program import jitted
 from omnijax.models.forcing import Forced
 from omnijax.models.interfaces import TalkerModel
 from omnijax.models.layers import Init, Norm
-from omnijax.models.transformer import Layer, PagedTransformer
+from omnijax.models.transformer import Layer, PagedTransformer, Transformer
 from omnijax.pallas_kernels import PAGE_ROWS, Segments
 
 _LEAST_ROWS = 4 * PAGE_ROWS  # Rows are padded to this, or to a power of two, so that few shapes are compiled.
@@ -27,17 +28,22 @@ def embedded(model: TalkerModel, rows: np.ndarray) -> np.ndarray:
 def layer_outputs(backbone: PagedTransformer, x: np.ndarray, layers: range) -> Iterator[np.ndarray]:
     """Runs x [rows, width] through some layers, and yields the output of each. The backbone's last is normalised."""
     hidden = _padded(x.astype(np.float32))
-    alone = dataclasses.replace(backbone.config, layers=1, final_norm=False)
     for index in layers:
-        single = PagedTransformer(alone, Init(backbone.dtype))
-        if isinstance(backbone.layers, Layer):
-            single.layers = jitted(_one_of)(backbone.layers, index)
-        else:
-            single.layers = nnx.List([backbone.layers[index]])
-        hidden = jitted(_through)(single, hidden)
-        if index == backbone.config.layers - 1 and backbone.norm is not None:
-            hidden = jitted(Norm.__call__)(backbone.norm, hidden)
+        hidden = layer_output(backbone, index, _through, hidden)
         yield np.asarray(hidden)[: len(x)]
+
+
+def layer_output(stack: Transformer, index: int, run: Callable[[Any, Any], jax.Array], x: Any) -> Any:
+    """Calls `run` with x and a transformer that has only that layer of `stack`. The last one's output is normalised."""
+    single = type(stack)(dataclasses.replace(stack.config, layers=1, final_norm=False), Init(stack.dtype))
+    if isinstance(stack.layers, Layer):
+        single.layers = jitted(_one_of)(stack.layers, index)
+    else:
+        single.layers = nnx.List([stack.layers[index]])
+    output = jitted(run)(single, x)
+    if index == stack.config.layers - 1 and stack.norm is not None:
+        output = jitted(Norm.__call__)(stack.norm, output)
+    return output
 
 
 def hidden_states(model: TalkerModel, rows: np.ndarray) -> Iterator[np.ndarray]:

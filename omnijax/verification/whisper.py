@@ -1,6 +1,5 @@
 """Compares Whisper with transformers', for `omnijax verify`."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from omnijax.api import Transcriber
+from omnijax.api.inspecting import layer_output
 from omnijax.api.transcriber_loading import load_transcriber
 from omnijax.engine.plan import pages_for
 from omnijax.families.whisper.model import Whisper
 from omnijax.listening.steps import start
-from omnijax.models.layers import Init
 from omnijax.models.transformer import Transformer
 from omnijax.pallas_kernels import Segments
 from omnijax.verification.checks import NOT_IN_BFLOAT16, Check, peak_error, worst_row_error
@@ -58,14 +57,12 @@ def _layer_errors(stack: Transformer, theirs: Sequence[np.ndarray]) -> Iterator[
 
     A trained encoder magnifies rounding a hundredfold in a few rows, so its output after all the layers says little.
     """
-    run = jax.jit(Transformer.whole)
     for index in range(stack.config.layers):
-        single = Transformer(dataclasses.replace(stack.config, layers=1, final_norm=False), Init(stack.dtype))
-        single.layers = jax.tree.map(lambda weights, at=index: weights[at : at + 1], stack.layers)
-        output = run(single, theirs[index][None])[0][0]
-        if index == stack.config.layers - 1 and stack.norm:
-            output = stack.norm(output)
-        yield worst_row_error(np.asarray(output), theirs[index + 1])
+        yield worst_row_error(np.asarray(layer_output(stack, index, _whole, theirs[index])), theirs[index + 1])
+
+
+def _whole(stack: Transformer, x: jax.Array) -> jax.Array:
+    return stack.whole(x[None])[0][0]
 
 
 def whisper_checks(model: str, folder: Path, dtype: str, bound: float) -> Iterator[Check]:
