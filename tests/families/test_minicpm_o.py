@@ -308,7 +308,6 @@ def test_the_goldens_own_files_give_the_same_model(chat):
 
 @needs_kernels
 def test_the_encoders_attend_in_kernels_at_the_published_sizes():
-    pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
     pipeline, plan = abstract_pipeline("minicpm-o")
     vision, hearing = pipeline.stages["vision"], pipeline.stages["hearing"]
     units = np.zeros((2, 16000), np.float32), *np.zeros((2, 2), np.int32)

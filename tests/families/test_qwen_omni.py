@@ -229,7 +229,6 @@ def test_every_published_tensor_is_accounted_for_and_random_weights_have_those_s
 @needs_kernels
 @pytest.mark.parametrize("name", RANDOM_CHATS)
 def test_the_language_models_lower_for_cuda_with_the_kernels(name):
-    pytest.importorskip("jax.experimental.pallas.mosaic_gpu")
     pipeline, plan = abstract_pipeline(name)
     for stage in (THINKER, TALKER):
         model, state = pipeline.stages[stage], abstract_state(pipeline, plan, stage)
