@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,8 @@ from omnijax.bench.load import LoadGenerator
 from omnijax.bench.profiles import PROFILES
 from omnijax.bench.target import Target
 from omnijax.bench.workload import STANDARD_REFERENCES, Run
+
+_START_UP_LINE = re.compile(" INFO (NVIDIA|Memory plan|Loaded)")
 
 
 def convert(source: Path, destination: Path) -> dict[str, Any]:
@@ -58,7 +61,7 @@ def main() -> None:
         report(results, args.json)
         with running_server("-m", converted, env=env) as server:
             results["cold_start_s"], ready_at = round(server.start_s, 1), len(server.log)
-            results["log"] = [line.strip() for line in server.log if line.startswith(("NVIDIA", "Memory", "Loaded"))]
+            results["log"] = [line.strip() for line in server.log if _START_UP_LINE.search(line)]
             report(results, args.json)
             if not args.no_runs:
                 load = LoadGenerator(
