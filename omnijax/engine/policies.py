@@ -25,6 +25,7 @@ _OVERLOAD = 1 / 16  # what background streams may add to a device that listeners
 _GATHER_S = 0.04
 # Among windows, a stream that is not playing ranks with a player that has this much sound left.
 _NEWCOMER_LEAD_S, _BACKGROUND_LEAD_S = 0.15, 1.0
+_OPENINGS_IN_A_STEP = 4  # Each adds to the step's time, and the players wait for them all.
 _DRY_AT = operator.attrgetter("stream.dry_at")
 
 # How much a stream needs a transform's next step. An enum's members would be looked up too slowly for every stream.
@@ -210,6 +211,7 @@ class WindowPolicy:
 
     def __init__(self, plan: WindowPlan) -> None:
         self._plan, self._under_way = plan, list[tuple[Stream, WindowProgress]]()
+        self._opened: dict[int, Any] = {}  # by slot. The device does not repeat the opening that a slot already has.
 
     def next_step(self, running: Sequence[Any], this: Round) -> list[Span]:
         """Returns a window for each of the streams that need one most, and counts them as queued. There may be none."""
@@ -225,8 +227,11 @@ class WindowPolicy:
         head_start = 2 * self._plan.max_chunk + self._plan.overlap.ahead if len(running) >= _BUSY_STREAMS else 0
         begun = (each for each in running if each.position or each.num_items > head_start or not each.is_open)
         ready = sorted((each for each in begun if each.num_waiting > 0), key=due_at)
+        openers = [x for x in ready if not x.position and self._opened.get(x.stream.slot) != x.input.opening]
+        ready = [each for each in ready if each not in openers[_OPENINGS_IN_A_STEP:]]
         chosen = ready[: max((size for size in self._plan.buckets if size <= len(ready)), default=len(ready))]
         self._under_way = [(each.stream, each) for each in chosen]
+        self._opened |= {each.stream.slot: each.input.opening for each in chosen}
         return [each.queue_window() for each in chosen]
 
 

@@ -300,3 +300,19 @@ def test_under_load_the_first_window_waits_until_the_second_could_follow(streams
     while not _rounds(scheduler, 1)["echo"]:
         pass
     assert first.stages["echo"].num_items - 1 == codes  # One more came in the same round.
+
+
+@pytest.mark.parametrize(("openings", "first_steps"), [([None], [16]), ([7, 7, 8], [4, 16, 4])])
+def test_a_step_opens_only_a_few_slots_and_those_that_hold_their_opening_do_not_count(openings, first_steps):
+    plan = plan_for(slots=16, pages=100)
+    plan["echo"] = dataclasses.replace(plan["echo"], buckets=(1, 4, 16))
+    scheduler, request = Scheduler(plan), request_for([2], 1, 100)
+    for opening, windows in zip(openings, first_steps, strict=True):
+        inputs = request.inputs | {"echo": dataclasses.replace(request.inputs["echo"], opening=opening)}
+        for _ in range(16):
+            scheduler.enqueue(Stream(dataclasses.replace(request, inputs=inputs), plan, EDGES))
+        while not (rows := _rounds(scheduler, 1)["echo"]):
+            pass
+        assert rows == [windows * (CHUNK - OVERLAP.lag)]
+        _rounds(scheduler, 200)
+        assert not scheduler.running
