@@ -228,7 +228,8 @@ class WindowPolicy:
         begun = (each for each in running if each.position or each.num_items > head_start or not each.is_open)
         ready = sorted((each for each in begun if each.num_waiting > 0), key=due_at)
         openers = [x for x in ready if not x.position and self._opened.get(x.stream.slot) != x.input.opening]
-        ready = [each for each in ready if each not in openers[_OPENINGS_IN_A_STEP:]]
+        put_off = set(openers[_OPENINGS_IN_A_STEP:])
+        ready = [each for each in ready if each not in put_off]
         chosen = ready[: max((size for size in self._plan.buckets if size <= len(ready)), default=len(ready))]
         self._under_way = [(each.stream, each) for each in chosen]
         self._opened |= {each.stream.slot: each.input.opening for each in chosen}
